@@ -1,0 +1,1 @@
+//! What a VM is made of, and what it reports.
