@@ -1,0 +1,44 @@
+#!/usr/bin/env bash
+# finish-cloud-image.sh ROOT DISK: turns an installed Debian into a raw disk that a BIOS boots.
+set -euo pipefail
+root=$1 disk=$2
+files=$(dirname "$0")/cloud-image
+uuid=$(sed -n 's/.*root=UUID=\([^ ]*\).*/\1/p' "$files/boot/grub/grub.cfg")
+version=$(ls "$root/lib/modules")
+inside() { chroot "$root" "$@"; }
+
+cp -R "$files/." "$root/"
+echo "UUID=$uuid / ext4 defaults,discard 0 0" >"$root/etc/fstab"
+echo debian >"$root/etc/hostname"
+: >"$root/etc/machine-id"
+: >"$root/etc/resolv.conf"
+rm "$root"/etc/ssh/ssh_host_*
+inside mktirfs -o "/boot/initrd.img-$version" -m no -M no --include-modules=virtio_pci,virtio_blk "$version"
+
+# What follows only saves time on an emulated processor, where starting any program is dear.
+inside systemctl --quiet enable systemd-networkd
+inside systemctl --quiet mask apt-daily.timer apt-daily-upgrade.timer dpkg-db-backup.timer e2scrub_all.timer \
+  e2scrub_reap.service fstrim.timer networking.service ifupdown-pre.service getty.target getty-static.service \
+  serial-getty@ttyS0.service cloud-config.service cloud-init-hotplugd.socket ldconfig.service \
+  dev-hugepages.mount dev-mqueue.mount sys-kernel-{debug,tracing,config}.mount sys-fs-fuse-connections.mount \
+  proc-sys-fs-binfmt_misc.{auto,}mount modprobe@.service kmod-static-nodes.service \
+  systemd-{binfmt,firstboot,sysusers,pstore,modules-load,update-utmp,update-utmp-runlevel}.service \
+  systemd-{journal-flush,journal-catalog-update,random-seed,network-generator,machine-id-commit}.service \
+  systemd-tmpfiles-setup-dev.service systemd-tmpfiles-clean.timer
+# An empty machine-id is not a first boot, so systemd applies no presets.
+rm -rf "$root/var/log/journal" "$root/lib/udev/hwdb.bin"
+find "$root/lib/systemd/system-generators" -mindepth 1 ! -name 'cloud-init*' -delete
+find "$root/lib/udev/rules.d" -type f ! -name '*qemu*' ! -name 50-udev-default.rules \
+  ! -name 60-persistent-storage.rules ! -name 70-power-switch.rules ! -name 80-drivers.rules \
+  ! -name 80-net-setup-link.rules ! -name 99-systemd.rules -delete
+
+inside grub-mkimage -O i386-pc -o /boot/grub/core.img -p '(hd0,msdos1)/boot/grub' \
+  biosdisk part_msdos ext2 normal linux serial terminal echo gzio
+truncate -s 2G "$disk"
+echo 'start=2048, type=83, bootable' | sfdisk --quiet "$disk"
+# Debian 12's GRUB does not know the features that later e2fsprogs turn on.
+mke2fs -q -F -t ext4 -O '^metadata_csum_seed' -U "$uuid" -d "$root" \
+  -E offset=1048576,lazy_itable_init=0,lazy_journal_init=0 "$disk" 2047M
+dd if="$root/usr/lib/grub/i386-pc/boot.img" of="$disk" bs=440 count=1 conv=notrunc status=none
+dd if="$root/boot/grub/core.img" of="$disk" bs=512 seek=1 conv=notrunc status=none
+chmod a+r "$disk"

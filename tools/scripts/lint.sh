@@ -1,0 +1,11 @@
+#!/usr/bin/env bash
+# Checks formatting, clippy's lints and every shell script.
+# shellcheck source=tools/scripts/common.sh
+source "$(dirname "$0")/common.sh"
+
+"$scripts/setup.sh" build tests
+cd "$repo"
+mapfile -t shell_scripts < <(git grep -lE --untracked '^(#!.*[/ ](ba)?sh$|# shellcheck shell=)' -- ':!*.rs' ':!*.md')
+timed shellcheck shellcheck --external-sources "${shell_scripts[@]}"
+timed rustfmt cargo fmt --all --check
+timed clippy cargo clippy --workspace --all-targets -- -D warnings

@@ -1,0 +1,62 @@
+#!/usr/bin/env bash
+# Installs what is missing on a Debian or Ubuntu machine.
+#
+# Usage: tools/dev setup [GROUP...]    with the groups build, guests, tests, package (default: all)
+# shellcheck source=tools/scripts/common.sh
+source "$(dirname "$0")/common.sh"
+
+declare -A packages=(
+  [build]='build-essential ca-certificates curl jq'
+  [guests]='busybox-static cpio debian-archive-keyring e2fsprogs fakeroot iproute2 kmod qemu-system-x86
+    qemu-utils socat xz-utils zstd'
+  [tests]='bc bison conntrack containernetworking-plugins ethtool fdisk flex iptables iputils-ping
+    isc-dhcp-client libelf-dev libssl-dev mmdebstrap nftables openssh-client openssl
+    seabios shellcheck strace'
+  [package]='debian-archive-keyring umoci'
+)
+
+apt_get() { as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=600 "$@"; }
+
+install_packages() {
+  local present package missing=()
+  present=$(dpkg-query -W -f ' ${Package}=${db:Status-Status} ' "$@" 2>/dev/null || true)
+  for package; do [[ $present == *" $package=installed "* ]] || missing+=("$package"); done
+  ((${#missing[@]})) || return 0
+  have apt-get || die "this is not Debian or Ubuntu; install the equivalents of: ${missing[*]}"
+  say "Installing ${missing[*]}"
+  # An unrelated source that cannot be reached is no reason to stop.
+  apt_get update || true
+  apt_get install -y --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+install_rust() {
+  local wanted found
+  wanted=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' "$repo/Cargo.toml")
+  if ! have cargo; then
+    say "Installing Rust with rustup"
+    curl --proto '=https' -fsS https://sh.rustup.rs | sh -s -- -y --no-modify-path
+  fi
+  found=$(cd "$repo" && cargo --version | cut -d' ' -f2)
+  printf '%s\n' "$wanted" "$found" | sort -CV ||
+    die "Husk needs Rust $wanted or later and cargo is $found; run 'rustup update stable'"
+}
+
+groups=("$@")
+(($#)) || groups=(build guests tests package)
+wanted=()
+for group in "${groups[@]}"; do
+  [[ -v packages[$group] ]] || die "no such group: $group (there are: ${!packages[*]})"
+  read -rd '' -a listed <<<"${packages[$group]}" || true
+  wanted+=("${listed[@]}")
+done
+if [[ " ${groups[*]} " == *' tests '* ]]; then
+  # Docker brings these two in a package of its own, which the distribution's would remove.
+  have runc || wanted+=(runc)
+  have containerd || wanted+=(containerd)
+fi
+install_packages "${wanted[@]}"
+# apt makes room for QEMU by removing a qemu-utils of another version; this brings the right one.
+install_packages "${wanted[@]}"
+# QEMU 7 has its own virtiofsd; after that it is a separate package.
+if [[ " ${groups[*]} " == *' guests '* && ! -x /usr/lib/qemu/virtiofsd ]]; then install_packages virtiofsd; fi
+if [[ " ${groups[*]} " == *' build '* ]]; then install_rust; fi

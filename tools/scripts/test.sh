@@ -1,0 +1,141 @@
+#!/usr/bin/env bash
+# Builds everything and runs the tests whose names contain FILTER.
+#
+# Usage: tools/dev test [--all] [FILTER]
+# shellcheck source=tools/scripts/common.sh
+source "$(dirname "$0")/common.sh"
+
+all=false filter=
+for argument; do
+  case $argument in
+    --all) all=true ;;
+    -*) die "usage: tools/dev test [--all] [FILTER]" ;;
+    *) filter=$argument ;;
+  esac
+done
+
+work=$target/dev-test
+declare -A background=()
+
+# start NAME COMMAND...: runs a stage beside the others, in a process group of its own.
+start() {
+  set -m
+  timed "$1" "${@:2}" </dev/null &
+  set +m
+  background[$1]=$!
+}
+
+finish() {
+  wait "${background[$1]}" || die "failed: $1"
+  unset "background[$1]"
+}
+
+stop_background() {
+  local pid
+  for pid in "${background[@]}"; do kill -- "-$pid" 2>/dev/null || true; done
+}
+trap stop_background EXIT
+
+build_tests() {
+  cargo build --workspace --all-targets --message-format=json-render-diagnostics |
+    jq -r 'select(.profile.test and .executable) | [.target.name, .executable, .manifest_path] | @tsv' >"$work/binaries"
+}
+
+binary_of() { awk -F'\t' -v suite="$1" '$1 == suite && $3 ~ /\/tests\/Cargo.toml$/ { print $2 }' "$work/binaries"; }
+
+# Prints "BINARY<tab>TEST" for each of a suite's tests that the filter selects.
+list_tests() {
+  local binary
+  binary=$(binary_of "$1")
+  [[ -n $binary ]] || return 0
+  "$binary" --list --format=terse "$filter" | sed -n 's/: test$//p' | awk -v binary="$binary" '{ print binary "\t" $0 }'
+}
+
+# Runs the unit tests and the `native` suite, and notes each test's outcome in $work/results.
+run_quick_tests() {
+  local name binary manifest runner log
+  while IFS=$'\t' read -r name binary manifest; do
+    runner=()
+    case $name in
+      linux | slow) continue ;;
+      native) if [[ -c /dev/kvm ]]; then runner=(as_root); else runner=("$scripts/nested.sh"); fi ;;
+    esac
+    [[ -n $("$binary" --list --format=terse "$filter") ]] || continue
+    log=$work/logs/${binary##*/}
+    say "Testing $name"
+    (cd "${manifest%/*}" && "${runner[@]}" "$binary" "$filter") </dev/null 2>&1 | tee "$log" ||
+      grep -q '^test .* FAILED$' "$log" || echo "FAILED $name" >>"$work/results/quick"
+    sed -nE 's/^test (.*) \.\.\. (ok|FAILED)$/\2 \1/p' "$log" >>"$work/results/quick"
+  done <"$work/binaries"
+}
+
+# Each lane takes the next test that no other has taken. A slow test gets a nested host to itself.
+run_lane() {
+  local queue
+  for queue in "$work"/queues/slow-* "$work/queues/linux"; do
+    [[ -s $queue ]] || continue
+    [[ $queue == */linux ]] || mkdir "$work/claims/${queue##*/}" 2>/dev/null || continue
+    # A kubelet rewrites its host's sysctls and cgroups.
+    if have_hardware_kvm && ! grep -q $'\tcluster' "$queue"; then
+      as_root "$scripts/run-queue.sh" "$queue" "$work"
+    else
+      "$scripts/nested.sh" "$scripts/run-queue.sh" "$queue" "$work" || true
+    fi
+  done
+}
+
+run_guest_tests() {
+  local lane lanes=$(($(nproc) < 4 ? $(nproc) : 4)) pids=()
+  have_hardware_kvm || say "This machine has no hardware KVM, so Linux guests run in $lanes nested hosts"
+  for ((lane = 0; lane < lanes; lane++)); do
+    (cd "$work" && run_lane) </dev/null &
+    pids+=($!)
+  done
+  wait "${pids[@]}"
+}
+
+report() {
+  local name passed failed
+  # A test with no outcome took its host down, or ran out of time.
+  cat "$work"/queues/* | cut -f2 | while read -r name; do
+    grep -qsxFe "ok $name" -e "FAILED $name" "$work"/results/* || echo "FAILED $name (did not finish)"
+  done >"$work/unfinished"
+  cat "$work"/results/* "$work/unfinished" >"$work/outcomes"
+  passed=$(grep -c '^ok' "$work/outcomes" || true)
+  failed=$(grep -c '^FAILED' "$work/outcomes" || true)
+  grep '^FAILED' "$work/outcomes" || true
+  say "Finished in $SECONDS s; the logs are in $work/logs"
+  echo "$passed passed, $failed failed"
+  ((passed + failed > 0)) || die "no test's name contains '$filter'"
+  ((failed == 0))
+}
+
+cd "$repo"
+timed "Setting up" "$scripts/setup.sh"
+rm -rf "$work" 2>/dev/null || as_root rm -rf "$work"
+mkdir -p "$work"/{queues,claims,results,logs}
+touch "$work/results/quick"
+
+wanted=(busybox qemu-agent)
+! $all || wanted+=(cloud-image kubernetes)
+start "Small kernel" "$scripts/fixtures.sh" small-kernel
+start "Guest images" "$scripts/fixtures.sh" "${wanted[@]}"
+[[ -n $filter ]] || "$scripts/lint.sh"
+timed "Building" build_tests
+export HUSK_BIN_DIR=${HUSK_BIN_DIR:-$target/debug}
+
+list_tests linux >"$work/queues/linux"
+if $all; then list_tests slow | split -l 1 - "$work/queues/slow-"; fi
+if grep -qs '' "$work"/queues/slow-*; then
+  export HUSK_PACKAGE_DIR=$target/package
+  timed "Packaging" "$scripts/package.sh" "$HUSK_PACKAGE_DIR"
+fi
+finish "Guest images"
+finish "Small kernel"
+
+timed "Unit and native tests" run_quick_tests
+if grep -qs '' "$work"/queues/*; then
+  start "Tests with Linux guests" run_guest_tests
+  finish "Tests with Linux guests"
+fi
+report
