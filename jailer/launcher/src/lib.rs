@@ -1,0 +1,21 @@
+//! The pod's side of a launch.
+//!
+//! [`launch`] asks `husk-jailer` to start a VMM beside the calling process, which needs no
+//! privilege for that. It also serves the guest's DHCP, if the guest was given the pod's network.
+
+mod binding;
+mod dns;
+mod guest;
+mod launch;
+pub mod protocol;
+mod responder;
+mod vm;
+
+pub use binding::{Binding, NetworkRequest, Port, Protocol};
+pub use dns::Dns;
+pub use guest::{GuestInterface, IpRoute, Mac, Neighbour, Router};
+pub use ipnet::{IpNet, Ipv4Net};
+pub use launch::{Error, Handover, Route, in_pod, launch};
+pub use protocol::{Confinement, Request};
+pub use responder::Responder;
+pub use vm::Vm;
