@@ -1,0 +1,148 @@
+//! The files that it takes to run the VMM.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use crate::error::{Result, Step, refuse};
+
+const PT_INTERP: u32 = 3;
+
+/// The VMM, with its loader and libraries if it is linked dynamically.
+pub struct Program {
+    /// The name of the VMM's file, which is also that of its jails' folder.
+    pub name: OsString,
+    /// The VMM itself comes first.
+    pub parts: Vec<Part>,
+}
+
+/// A file, by its paths on the host and in the VMM's root.
+pub struct Part {
+    pub outside: PathBuf,
+    pub inside: PathBuf,
+    /// What the VMM's user must be allowed to do with it, as a mode for "others".
+    access: u32,
+}
+
+impl Part {
+    pub fn is_usable_by_all(&self) -> io::Result<bool> {
+        // Whichever class the user falls in must have the access.
+        let wanted = self.access * 0o111;
+        Ok(fs::metadata(&self.outside)?.mode() & wanted == wanted)
+    }
+}
+
+impl Program {
+    /// The VMM alone, as it is run outside a jail.
+    pub fn locate(path: &Path) -> Result<Self> {
+        let outside =
+            fs::canonicalize(path).step(format_args!("find the VMM {}", path.display()))?;
+        let Some(name) = outside
+            .file_name()
+            .filter(|_| outside.is_file())
+            .map(OsString::from)
+        else {
+            refuse!("cannot run the VMM {}: it is not a file", path.display());
+        };
+        Ok(Self {
+            parts: vec![Part {
+                inside: Path::new("/").join(&name),
+                outside,
+                access: 0o5,
+            }],
+            name,
+        })
+    }
+
+    /// Adds what the dynamic loader will look for.
+    pub fn with_libraries(mut self) -> Result<Self> {
+        let vmm = self.parts[0].outside.clone();
+        let Some(loader) = loader(&vmm).step(format_args!("read the VMM {}", vmm.display()))?
+        else {
+            return Ok(self);
+        };
+        let step = format!("list the libraries of {}", vmm.display());
+        let output = Command::new(&loader)
+            .arg("--list")
+            .arg(&vmm)
+            .env_clear()
+            .output()
+            .step(&step)?;
+        if !output.status.success() {
+            refuse!(
+                "cannot {step}: {}",
+                String::from_utf8_lossy(&output.stderr).trim()
+            );
+        }
+        let listing = String::from_utf8_lossy(&output.stdout);
+        let libraries = listing.lines().filter_map(|line| {
+            let (name, rest) = line.trim().split_once(" => ")?;
+            Some((name, Path::new(rest.rsplit_once(" (")?.0)))
+        });
+        let libraries: Vec<_> = libraries
+            .filter(|(name, _)| !name.starts_with('/'))
+            .collect();
+        // Without its cache the loader searches only its built-in folders, and the C library's is one.
+        let home = libraries
+            .iter()
+            .find(|(name, _)| name.starts_with("libc.so"))
+            .and_then(|(_, path)| path.parent());
+        for (name, path) in &libraries {
+            let inside = home.map_or(path.into(), |home| home.join(name));
+            if inside != loader {
+                self.parts.push(Part {
+                    outside: path.into(),
+                    inside,
+                    access: 0o4,
+                });
+            }
+        }
+        self.parts.push(Part {
+            outside: loader.clone(),
+            inside: loader,
+            access: 0o5,
+        });
+        Ok(self)
+    }
+}
+
+/// The dynamic loader that a 64-bit ELF program names, if any.
+fn loader(program: &Path) -> io::Result<Option<PathBuf>> {
+    let file = File::open(program)?;
+    let read = |offset, len| {
+        let mut bytes = vec![0; len];
+        file.read_exact_at(&mut bytes, offset).map(|()| bytes)
+    };
+    let number = |bytes: &[u8]| {
+        bytes
+            .iter()
+            .rev()
+            .fold(0, |number, &byte| number << 8 | u64::from(byte))
+    };
+    let header = read(0, 64)
+        .ok()
+        .filter(|header| header.starts_with(b"\x7fELF\x02\x01"));
+    let header = header.ok_or_else(|| io::Error::other("it is not a 64-bit ELF program"))?;
+    let segments = read(
+        number(&header[32..40]),
+        number(&header[56..58]) as usize * 56,
+    )?;
+    let Some(segment) = segments
+        .chunks(56)
+        .find(|segment| segment.starts_with(&PT_INTERP.to_le_bytes()))
+    else {
+        return Ok(None);
+    };
+    let path = read(
+        number(&segment[8..16]),
+        number(&segment[32..40]).min(4096) as usize,
+    )?;
+    Ok(path
+        .split(|&byte| byte == 0)
+        .next()
+        .map(|path| OsStr::from_bytes(path).into()))
+}
