@@ -89,7 +89,7 @@ start_file_server() {
 
 emulator=(
   timeout --foreground "$deadline" qemu-system-x86_64 -nodefaults -display none -no-reboot
-  -machine 'q35,memory-backend=ram,sata=off,smm=off' -accel tcg -cpu 'max,la57=off' -smp "${HUSK_NESTED_CPUS:-1}"
+  -machine 'q35,memory-backend=ram,sata=off,smm=off' -accel tcg -cpu 'max,la57=off,erms=off' -smp "${HUSK_NESTED_CPUS:-1}"
   -m "$memory" -object "memory-backend-memfd,id=ram,size=$memory,share=on"
   -chardev "socket,id=files,path=$run/files.sock" -device 'vhost-user-fs-pci,chardev=files,tag=machine'
   -device virtio-serial-pci -device 'virtconsole,chardev=console' -device virtio-rng-pci

@@ -12,7 +12,7 @@ declare -A packages=(
   [tests]='bc bison conntrack containernetworking-plugins ethtool fdisk flex iptables iputils-ping
     isc-dhcp-client libelf-dev libssl-dev mmdebstrap nftables openssh-client openssl
     seabios shellcheck strace'
-  [package]='debian-archive-keyring umoci'
+  [package]='debian-archive-keyring jq'
 )
 
 apt_get() { as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=600 "$@"; }

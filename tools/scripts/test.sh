@@ -117,7 +117,7 @@ mkdir -p "$work"/{queues,claims,results,logs}
 touch "$work/results/quick"
 
 wanted=(busybox qemu-agent)
-! $all || wanted+=(cloud-image kubernetes)
+! $all || wanted+=(cloud-image kubernetes test-images)
 start "Small kernel" "$scripts/fixtures.sh" small-kernel
 start "Guest images" "$scripts/fixtures.sh" "${wanted[@]}"
 [[ -n $filter ]] || "$scripts/lint.sh"
