@@ -1,0 +1,64 @@
+//! Network namespaces, in which all test traffic stays.
+
+use std::fs::File;
+use std::os::fd::{AsFd, AsRawFd};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use rustix::thread::move_into_link_name_space;
+
+use crate::{Process, shell};
+
+/// A network namespace that has no name, and so cannot be left behind.
+pub struct Netns(File);
+
+impl Netns {
+    /// A new namespace, with only loopback.
+    #[expect(clippy::new_without_default, reason = "it is not a plain value")]
+    pub fn new() -> Self {
+        assert!(
+            rustix::process::geteuid().is_root(),
+            "this test needs root; `tools/dev test` runs it so"
+        );
+        let mut holder = Process::spawn(Command::new("unshare").args([
+            "--net",
+            "sh",
+            "-ec",
+            "ip link set lo up; echo made; read -r _",
+        ]));
+        holder.stdout.expect("made");
+        Self::open(format!("/proc/{}/ns/net", holder.id()))
+    }
+
+    pub fn open(path: impl AsRef<Path>) -> Self {
+        Self(File::open(path).unwrap())
+    }
+
+    /// A path by which other processes can open the namespace.
+    pub fn path(&self) -> PathBuf {
+        format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd()).into()
+    }
+
+    /// Runs `work` inside. Sockets that it opens and children that it spawns stay there.
+    pub fn enter<T>(&self, work: impl FnOnce() -> T) -> T {
+        struct Return(Netns);
+        impl Drop for Return {
+            fn drop(&mut self) {
+                move_into_link_name_space(self.0.0.as_fd(), None).unwrap();
+            }
+        }
+        let _outside = Return(Self::open("/proc/thread-self/ns/net"));
+        move_into_link_name_space(self.0.as_fd(), None).unwrap();
+        work()
+    }
+
+    /// Runs a shell script inside that must succeed, and returns its output.
+    pub fn shell(&self, script: &str) -> String {
+        self.enter(|| shell(script))
+    }
+
+    /// Adds a tap that any user can attach to, with `address` (such as `10.0.0.1/24`) on this side.
+    pub fn add_tap(&self, name: &str, address: &str) {
+        self.shell(&format!("ip tuntap add {name} mode tap; ip address add {address} dev {name}; ip link set {name} up"));
+    }
+}

@@ -1,0 +1,336 @@
+//! A VMM under test, with or without the jailer.
+
+use std::ffi::{OsStr, OsString};
+use std::fs;
+use std::io::{Read, Write};
+use std::os::unix::fs::chown;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use rustix::process::Signal;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::{
+    Api, Netns, Process, ProcessStatus, fixture, patience, program, run, scratch, test_guest,
+    wait_for, wait_until,
+};
+
+/// The user and group of a jailed VMM.
+pub const JAIL_USER: u32 = 107;
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Transport {
+    #[default]
+    Mmio,
+    Pci,
+}
+
+impl Transport {
+    pub const BOTH: [Self; 2] = [Self::Mmio, Self::Pci];
+}
+
+/// How to start a VMM.
+#[derive(Default)]
+pub struct Launch<'a> {
+    args: Vec<OsString>,
+    jailer_args: Option<Vec<OsString>>,
+    netns: Option<&'a Netns>,
+    stdout: Option<Stdio>,
+}
+
+impl<'a> Launch<'a> {
+    pub fn new(transport: Transport) -> Self {
+        Self::default().args((transport == Transport::Pci).then_some("--enable-pci"))
+    }
+
+    /// Adds flags for the VMM.
+    pub fn args(mut self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
+        self.args
+            .extend(args.into_iter().map(|arg| arg.as_ref().into()));
+        self
+    }
+
+    /// Goes through the jailer, with these flags beside the id, the user and the folders.
+    pub fn jailed(mut self, args: &[&str]) -> Self {
+        self.jailer_args = Some(args.iter().map(Into::into).collect());
+        self
+    }
+
+    pub fn netns(mut self, netns: &'a Netns) -> Self {
+        self.netns = Some(netns);
+        self
+    }
+
+    /// Sends the serial port's output there, and not to the harness.
+    pub fn stdout(mut self, stdout: impl Into<Stdio>) -> Self {
+        self.stdout = Some(stdout.into());
+        self
+    }
+
+    /// Starts the VMM, and waits until its API answers.
+    #[track_caller]
+    pub fn spawn(self) -> Vmm {
+        let scratch = scratch();
+        let jailed = self.jailer_args.is_some();
+        let (mut command, folder) = match self.jailer_args {
+            None => (Command::new(program("husk-vmm")), scratch.path().into()),
+            Some(args) => {
+                let (mut jailer, user) =
+                    (Command::new(program("husk-jailer")), JAIL_USER.to_string());
+                jailer
+                    .args([
+                        "--id",
+                        "test",
+                        "--uid",
+                        &user,
+                        "--gid",
+                        &user,
+                        "--exec-file",
+                    ])
+                    .arg(program("husk-vmm"));
+                jailer
+                    .arg("--chroot-base-dir")
+                    .arg(scratch.path())
+                    .args(args)
+                    .arg("--");
+                (jailer, scratch.path().join("husk-vmm/test/root"))
+            }
+        };
+        command
+            .current_dir(scratch.path())
+            .args(["--api-sock", "api.sock"])
+            .args(self.args);
+        let spawn =
+            || Process::spawn_with_stdout(&mut command, self.stdout.unwrap_or(Stdio::piped()));
+        let mut process = match self.netns {
+            Some(netns) => netns.enter(spawn),
+            None => spawn(),
+        };
+
+        let api = Api {
+            socket: folder.join("api.sock"),
+        };
+        wait_until("the API socket", || {
+            assert!(
+                process
+                    .status()
+                    .is_none_or(|status| jailed && status.success()),
+                "the VMM did not start: {}",
+                process.stderr.finish()
+            );
+            UnixStream::connect(&api.socket).is_ok()
+        });
+        let from_file = || {
+            fs::read_to_string(folder.join("husk-vmm.pid"))
+                .ok()?
+                .parse()
+                .ok()
+        };
+        let pid = if jailed {
+            wait_for("the pid file", from_file)
+        } else {
+            process.id()
+        };
+        Vmm {
+            process,
+            pid,
+            api,
+            folder,
+            jailed,
+            _scratch: scratch,
+        }
+    }
+}
+
+/// A running VMM. It is killed when dropped.
+pub struct Vmm {
+    /// The VMM or its jailer. Its standard input and output are the serial port.
+    pub process: Process,
+    pub pid: u32,
+    pub api: Api,
+    /// Where the relative paths in requests lead.
+    pub folder: PathBuf,
+    jailed: bool,
+    _scratch: TempDir,
+}
+
+impl Vmm {
+    /// An MMIO VMM with no jail.
+    #[track_caller]
+    pub fn spawn() -> Self {
+        Launch::default().spawn()
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.join(name)
+    }
+
+    /// Makes a file in the VMM's folder, which it may write.
+    pub fn write(&self, name: &str, bytes: &[u8]) {
+        fs::write(self.path(name), bytes).unwrap();
+        self.give(name);
+    }
+
+    /// Copies a file to the VMM's folder, where it may write it.
+    pub fn copy(&self, name: &str, from: &Path) {
+        run(Command::new("cp").arg(from).arg(self.path(name)));
+        self.give(name);
+    }
+
+    /// A name by which the VMM can read a file of the host's.
+    pub fn share(&self, file: &Path) -> String {
+        if !self.jailed {
+            return file.to_str().unwrap().into();
+        }
+        let name = file.file_name().unwrap().to_str().unwrap();
+        self.copy(name, file);
+        name.into()
+    }
+
+    /// Listens on a socket in the VMM's folder, to which it may connect.
+    pub fn listen(&self, name: &str) -> UnixListener {
+        let listener = UnixListener::bind(self.path(name)).unwrap();
+        self.give(name);
+        listener
+    }
+
+    /// Connects to a socket on which the VMM listens.
+    #[track_caller]
+    pub fn connect(&self, name: &str) -> UnixStream {
+        let stream = UnixStream::connect(self.path(name)).unwrap();
+        stream.set_read_timeout(Some(patience())).unwrap();
+        stream.set_write_timeout(Some(patience())).unwrap();
+        stream
+    }
+
+    /// Opens a stream to a guest's port, through the vsock socket `name`. It is `None` if the guest refuses.
+    #[track_caller]
+    pub fn connect_vsock(&self, name: &str, port: u32) -> Option<UnixStream> {
+        let mut stream = self.connect(name);
+        stream
+            .write_all(format!("CONNECT {port}\n").as_bytes())
+            .unwrap();
+        let mut line = Vec::new();
+        while line.last() != Some(&b'\n') {
+            let mut byte = [0];
+            stream.read_exact(&mut byte).ok()?;
+            line.extend(byte);
+        }
+        assert!(
+            line.starts_with(b"OK "),
+            "the answer to CONNECT is {:?}",
+            String::from_utf8_lossy(&line)
+        );
+        Some(stream)
+    }
+
+    /// Adds the file `name`, in the VMM's folder, as a drive. `fields` are added to the request.
+    #[track_caller]
+    pub fn add_drive(&self, id: &str, name: &str, fields: Value) {
+        let mut drive = json!({"drive_id": id, "path_on_host": name, "is_root_device": false, "is_read_only": false});
+        drive
+            .as_object_mut()
+            .unwrap()
+            .extend(fields.as_object().cloned().unwrap_or_default());
+        self.api.put(&format!("/drives/{id}"), drive);
+    }
+
+    /// Starts the bare-metal guest on space-separated `commands`, which `tests/guest` lists.
+    #[track_caller]
+    pub fn boot_guest(&self, commands: &str) {
+        let words: Vec<_> = commands
+            .split_whitespace()
+            .map(|command| format!("do={command}"))
+            .collect();
+        let boot_args = format!("console=ttyS0 {}", words.join(" "));
+        self.api.put(
+            "/boot-source",
+            json!({"kernel_image_path": self.share(&test_guest()), "boot_args": boot_args}),
+        );
+        self.api.action("InstanceStart");
+    }
+
+    /// Waits for the bare-metal guest's next line from the command `name`, and returns the result.
+    #[track_caller]
+    pub fn result(&mut self, name: &str) -> String {
+        self.process.stdout.line_after(&format!("{name}: "))
+    }
+
+    /// Boots the small Linux kernel on a copy of the busybox disk, `root.ext4`, and waits for its shell.
+    #[track_caller]
+    pub fn boot_linux(&mut self, more_args: &str) {
+        self.copy("root.ext4", &fixture("busybox/root.ext4"));
+        self.add_drive(
+            "root",
+            "root.ext4",
+            json!({"is_root_device": true, "cache_type": "Writeback"}),
+        );
+        self.boot_kernel(&fixture("small-kernel/vmlinux"), None, more_args);
+    }
+
+    /// Boots a Linux kernel into the fixtures' init, and waits for its shell.
+    #[track_caller]
+    pub fn boot_kernel(&mut self, kernel: &Path, initrd: Option<&Path>, more_args: &str) {
+        let boot_args = format!("console=ttyS0 quiet panic=-1 {more_args}");
+        let initrd = initrd.map(|initrd| self.share(initrd));
+        self.api.put("/boot-source", json!({"kernel_image_path": self.share(kernel), "initrd_path": initrd, "boot_args": boot_args}));
+        self.api.action("InstanceStart");
+        self.process.stdout.expect("guest: ready");
+        self.process.stdout.expect("\n");
+    }
+
+    /// Runs a script in a Linux guest's serial shell. It must succeed at every command.
+    #[track_caller]
+    pub fn shell(&mut self, script: &str) -> String {
+        self.begin(script);
+        self.end()
+    }
+
+    /// Starts such a script, so that the test can play its peer meanwhile.
+    pub fn begin(&mut self, script: &str) {
+        self.process.send(&format!(
+            "(set -e\n{script}\n) </dev/null; echo \"[exit $?]\"\n"
+        ));
+    }
+
+    /// Waits for the script that [`Self::begin`] started, and returns its output.
+    #[track_caller]
+    pub fn end(&mut self) -> String {
+        let output = self.process.stdout.expect("[exit ");
+        assert_eq!(
+            self.process.stdout.expect("]"),
+            "0",
+            "the guest's script failed:\n{output}"
+        );
+        output.trim().into()
+    }
+
+    pub fn status(&self) -> ProcessStatus {
+        ProcessStatus(self.pid)
+    }
+
+    fn give(&self, name: &str) {
+        if self.jailed {
+            chown(self.path(name), Some(JAIL_USER), Some(JAIL_USER)).unwrap();
+        }
+    }
+}
+
+impl Drop for Vmm {
+    fn drop(&mut self) {
+        // The root folder tells the VMM from a later process with its id.
+        let identity = |path: PathBuf| {
+            rustix::fs::stat(path)
+                .ok()
+                .map(|folder| (folder.st_dev, folder.st_ino))
+        };
+        if self.jailed
+            && identity(format!("/proc/{}/root", self.pid).into())
+                .is_some_and(|root| Some(root) == identity(self.folder.clone()))
+        {
+            self.status().signal(Signal::KILL);
+        }
+    }
+}

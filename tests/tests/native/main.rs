@@ -1,0 +1,4 @@
+//! Tests that run on any KVM.
+
+mod devices;
+mod machine;
