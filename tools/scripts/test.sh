@@ -69,14 +69,16 @@ run_quick_tests() {
   done <"$work/binaries"
 }
 
-# Each lane takes the next test that no other has taken. A slow test gets a nested host to itself.
+# Each lane takes the next test that no other has taken. A slow test gets a nested host to itself,
+# with a cluster in it if its name says so.
 run_lane() {
   local queue
   for queue in "$work"/queues/slow-* "$work/queues/linux"; do
     [[ -s $queue ]] || continue
     [[ $queue == */linux ]] || mkdir "$work/claims/${queue##*/}" 2>/dev/null || continue
-    # A kubelet rewrites its host's sysctls and cgroups.
-    if have_hardware_kvm && ! grep -q $'\tcluster' "$queue"; then
+    if [[ $queue != */linux ]] && grep -q $'\tcluster' "$queue"; then
+      "$scripts/cluster.sh" "$scripts/run-queue.sh" "$queue" "$work" || true
+    elif have_hardware_kvm; then
       as_root "$scripts/run-queue.sh" "$queue" "$work"
     else
       "$scripts/nested.sh" "$scripts/run-queue.sh" "$queue" "$work" || true
