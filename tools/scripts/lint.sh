@@ -9,3 +9,7 @@ mapfile -t shell_scripts < <(git grep -lE --untracked '^(#!.*[/ ](ba)?sh$|# shel
 timed shellcheck shellcheck --external-sources "${shell_scripts[@]}"
 timed rustfmt cargo fmt --all --check
 timed clippy cargo clippy --workspace --all-targets -- -D warnings
+
+cd tests/guest
+timed "rustfmt, bare-metal guest" cargo fmt --check
+timed "clippy, bare-metal guest" cargo clippy --release --target-dir "$target/guest" -- -D warnings

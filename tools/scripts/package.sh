@@ -9,7 +9,7 @@ source "$(dirname "$0")/common.sh"
 # shellcheck source=tools/scripts/debian.sh
 source "$scripts/debian.sh"
 
-(($# <= 1)) && [[ ${1:-} != -* ]] || die "usage: tools/dev package [FOLDER]"
+[[ $# -le 1 && ${1:-} != -* ]] || die "usage: tools/dev package [FOLDER]"
 out=$(realpath -m "${1:-$target/package}")
 programs=(husk husk-agent husk-jailer husk-node husk-vmm)
 version=$(sed -n 's/^version = "\(.*\)"/\1/p' "$repo/Cargo.toml")
