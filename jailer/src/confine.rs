@@ -102,8 +102,12 @@ impl Plan<'_> {
                 current: Some(value),
                 maximum: Some(value),
             };
-            setrlimit(resource, limit)
-                .step(format_args!("set the {resource:?} limit to {value}"))?;
+            let name = if resource == Resource::Nofile {
+                "no-file"
+            } else {
+                "fsize"
+            };
+            setrlimit(resource, limit).step(format_args!("set the {name} limit to {value}"))?;
         }
         privileges::drop_all(self.user.as_ref())
     }

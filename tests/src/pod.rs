@@ -23,6 +23,26 @@ impl Pod {
         Self::run(Netns::new(), &mut Self::idle_command())
     }
 
+    /// An idle pod whose network belongs to a user namespace, in which id 0 is the host's `first_id`.
+    pub fn in_user_namespace(first_id: u32) -> Self {
+        let script = "echo made; sleep 100000 & wait";
+        let mut pod = Self::run(
+            Netns::new(),
+            Command::new("unshare").args(["--user", "--net", "--uts", "--ipc", "sh", "-c", script]),
+        );
+        pod.process.stdout.expect("made");
+        for map in ["uid_map", "gid_map"] {
+            fs::write(
+                format!("/proc/{}/{map}", pod.pid),
+                format!("0 {first_id} 1000"),
+            )
+            .unwrap();
+        }
+        pod.netns = Netns::open(format!("/proc/{}/ns/net", pod.pid));
+        pod.netns.shell("ip link set lo up");
+        pod
+    }
+
     pub fn idle_command() -> Command {
         let mut command = Command::new("sh");
         command.args(["-c", "sleep 100000 & wait"]);

@@ -237,6 +237,24 @@ impl Vmm {
         self.api.put(&format!("/drives/{id}"), drive);
     }
 
+    /// The interfaces that the jailer's `--network` has set up.
+    pub fn lent_interfaces(&self) -> Vec<Value> {
+        let description: Value =
+            serde_json::from_slice(&fs::read(self.path("network.json")).unwrap()).unwrap();
+        description["interfaces"].as_array().unwrap().clone()
+    }
+
+    /// Gives the guest those interfaces.
+    #[track_caller]
+    pub fn add_lent_interfaces(&self) {
+        for lent in self.lent_interfaces() {
+            let name = lent["name"].as_str().unwrap();
+            let interface = json!({"iface_id": name, "host_dev_name": name, "guest_mac": lent["mac"], "vhost_net": lent["vhost"], "num_queue_pairs": lent["queue_pairs"]});
+            self.api
+                .put(&format!("/network-interfaces/{name}"), interface);
+        }
+    }
+
     /// Starts the bare-metal guest on space-separated `commands`, which `tests/guest` lists.
     #[track_caller]
     pub fn boot_guest(&self, commands: &str) {

@@ -41,6 +41,12 @@ const GUARD: Hook = Hook {
 };
 const LOCAL: Hook = Hook {
     name: "local",
+    kind: "nat",
+    number: libc::NF_INET_LOCAL_OUT,
+    priority: libc::NF_IP_PRI_NAT_DST,
+};
+const LOOPED_BACK: Hook = Hook {
+    name: "looped-back",
     kind: "filter",
     number: libc::NF_INET_PRE_ROUTING,
     priority: libc::NF_IP_PRI_RAW,
@@ -103,20 +109,20 @@ pub fn bind(
                 gateway: Some(gateway.addr()),
             }));
 
-        let own: Vec<_> = pod
+        let own = pod
             .addresses
             .iter()
             .map(IpNet::addr)
-            .filter(|own| Family::of(*own) == family)
-            .collect();
-        let mut table = Table::new(family, device_name("nat", pod.link.index));
-        table.chain(
-            INBOUND,
-            inbound_rules(pod.link.index, &own, &services, address.addr()),
-        );
-        table.chain(OUTBOUND, [Rule::arriving_on(tap.index).masquerade()]);
-        // A neighbour could otherwise route to the private subnet, past the list of ports.
-        table.chain(GUARD, [Rule::leaving_by(tap.index).without_nat().discard()]);
+            .filter(|own| Family::of(*own) == family);
+        let nat = Nat {
+            family,
+            link: pod.link.index,
+            tap: tap.index,
+            own: own.collect(),
+            services: &services,
+            subnet: &subnet,
+        };
+        let steering = nat.install()?;
         if let IpAddr::V6(gateway) = gateway.addr() {
             routing.add_address(tap.index, IpNet::new_assert(ROUTER.into(), 64))?;
             guest.routers.push(Router {
@@ -124,23 +130,18 @@ pub fn bind(
                 link_local: ROUTER,
             });
             forward_ipv6(sysctl, &pod.link.name)?;
-        } else {
-            for client in LOCAL_CLIENTS {
-                routing.add_address(tap.index, subnet.host(family, client))?;
-            }
-            table.chain(
-                LOCAL,
-                local_rules(&subnet, tap.index, own.first().copied(), &services),
-            );
-            for link in [&pod.link.name, &tap.name] {
-                sysctl.set(&format!("ipv4/conf/{link}/forwarding"), "1")?;
-            }
+            continue;
         }
-        table.create().map_err(|error| {
-            io::Error::other(format!(
-                "{error}; it needs nftables with the nat, masq, ct, socket and dup expressions"
-            ))
-        })?;
+        for link in [&pod.link.name, &tap.name] {
+            sysctl.set(&format!("ipv4/conf/{link}/forwarding"), "1")?;
+        }
+        if steering == Steering::Everywhere {
+            LOCAL_CLIENTS.iter().try_for_each(|&client| {
+                routing.add_address(tap.index, subnet.host(family, client))
+            })?;
+        } else {
+            sysctl.set(&format!("ipv4/conf/{}/route_localnet", tap.name), "1")?;
+        }
     }
     Ok(guest)
 }
@@ -162,50 +163,113 @@ fn destinations(pod: &PodInterface, family: Family) -> impl Iterator<Item = IpNe
     IpNet::aggregate(&all).into_iter()
 }
 
-/// Connections to the pod go to the guest, unless one of the pod's processes listens for them.
-fn inbound_rules(link: u32, own: &[IpAddr], services: &[Service], guest: IpAddr) -> Vec<Rule> {
-    let mut rules = vec![Rule::arriving_on(link).has_socket().accept()];
-    for &address in own {
-        rules.extend(services.iter().map(|&(protocol, port)| {
-            Rule::arriving_on(link)
-                .destination(address)
-                .service(protocol as u8, port)
-                .forward_to(guest)
-        }));
-    }
-    rules
+/// For which connections a process that listens in the pod comes before the guest.
+///
+/// Each kernel gets the best that it allows: some lack the `socket` or `dup` expression, and some
+/// forbid rewriting packets in a user namespace.
+#[derive(Clone, Copy, PartialEq)]
+enum Steering {
+    Everywhere,
+    FromOutside,
+    Nowhere,
 }
 
-/// The same for TCP connections that start inside the pod.
-///
-/// NAT decides on those before the kernel can tell whether anything listens, so each packet is
-/// rewritten as it comes back in from the loopback device instead.
-fn local_rules(subnet: &Subnet, tap: u32, own: Option<IpAddr>, services: &[Service]) -> Vec<Rule> {
-    let mut rules = vec![Rule::arriving_on(LOOPBACK).has_socket().accept()];
-    let locals = [Ipv4Addr::LOCALHOST.into()].into_iter().chain(own);
-    for (local, client) in locals.zip(LOCAL_CLIENTS) {
-        let IpAddr::V4(local) = local else { continue };
-        let (client, guest) = (subnet.ipv4(client), subnet.ipv4(GUEST));
-        for &(protocol, port) in services
-            .iter()
-            .filter(|(protocol, _)| *protocol == Protocol::Tcp)
-        {
-            rules.push(
-                Rule::arriving_on(LOOPBACK)
-                    .source(local)
-                    .destination(local.into())
+/// The translation for one address family.
+struct Nat<'a> {
+    family: Family,
+    link: u32,
+    tap: u32,
+    /// The pod's addresses.
+    own: Vec<IpAddr>,
+    services: &'a [Service],
+    subnet: &'a Subnet,
+}
+
+impl Nat<'_> {
+    fn install(&self) -> io::Result<Steering> {
+        let attempt = |steering| self.table(steering).create().map(|()| steering);
+        attempt(Steering::Everywhere)
+            .or_else(|_| attempt(Steering::FromOutside))
+            .or_else(|_| attempt(Steering::Nowhere))
+            .map_err(|error| io::Error::other(format!("{error}; it needs nftables with NAT")))
+    }
+
+    fn table(&self, steering: Steering) -> Table {
+        let mut table = Table::new(self.family, device_name("nat", self.link));
+        let spare_listeners = (steering != Steering::Nowhere)
+            .then(|| Rule::arriving_on(self.link).has_socket().accept());
+        let inbound = self.forward(&self.own, || Rule::arriving_on(self.link));
+        table.chain(INBOUND, spare_listeners.into_iter().chain(inbound));
+        // A neighbour could otherwise route to the private subnet, past the list of ports.
+        table.chain(GUARD, [Rule::leaving_by(self.tap).without_nat().discard()]);
+
+        let mut outbound = vec![Rule::arriving_on(self.tap).masquerade()];
+        if self.family == Family::Ipv4 {
+            let locals: Vec<_> = [Ipv4Addr::LOCALHOST.into()]
+                .into_iter()
+                .chain(self.own.first().copied())
+                .collect();
+            if steering == Steering::Everywhere {
+                table.chain(LOOPED_BACK, self.rewrite_local(&locals));
+            } else {
+                table.chain(LOCAL, self.forward(&locals, Rule::default));
+                outbound.push(
+                    Rule::leaving_by(self.tap)
+                        .source(Ipv4Addr::LOCALHOST)
+                        .masquerade(),
+                );
+            }
+        }
+        table.chain(OUTBOUND, outbound);
+        table
+    }
+
+    /// Sends connections for the services at these addresses to the guest.
+    fn forward(&self, addresses: &[IpAddr], start: impl Fn() -> Rule) -> Vec<Rule> {
+        let guest = self.subnet.host(self.family, GUEST).addr();
+        let mut rules = Vec::new();
+        for &address in addresses {
+            rules.extend(self.services.iter().map(|&(protocol, port)| {
+                start()
+                    .destination(address)
                     .service(protocol as u8, port)
-                    .resend(client, guest),
+                    .forward_to(guest)
+            }));
+        }
+        rules
+    }
+
+    /// Sends TCP connections from inside the pod to the guest, unless a process there listens.
+    ///
+    /// NAT decides on those before the kernel can tell whether anything listens, so each packet is
+    /// rewritten as it comes back in from the loopback device instead.
+    fn rewrite_local(&self, locals: &[IpAddr]) -> Vec<Rule> {
+        let mut rules = vec![Rule::arriving_on(LOOPBACK).has_socket().accept()];
+        for (&local, client) in locals.iter().zip(LOCAL_CLIENTS) {
+            let IpAddr::V4(local) = local else { continue };
+            let (client, guest) = (self.subnet.ipv4(client), self.subnet.ipv4(GUEST));
+            for &(protocol, port) in self
+                .services
+                .iter()
+                .filter(|(protocol, _)| *protocol == Protocol::Tcp)
+            {
+                rules.push(
+                    Rule::arriving_on(LOOPBACK)
+                        .source(local)
+                        .destination(local.into())
+                        .service(protocol as u8, port)
+                        .resend(client, guest),
+                );
+            }
+            rules.push(
+                Rule::arriving_on(self.tap)
+                    .destination(client.into())
+                    .service(Protocol::Tcp as u8, None)
+                    .resend(local, local),
             );
         }
-        rules.push(
-            Rule::arriving_on(tap)
-                .destination(client.into())
-                .service(Protocol::Tcp as u8, None)
-                .resend(local, local),
-        );
+        rules
     }
-    rules
 }
 
 fn forward_ipv6(sysctl: &mut Sysctl, link: &str) -> io::Result<()> {

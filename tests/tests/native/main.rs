@@ -1,4 +1,8 @@
 //! Tests that run on any KVM.
 
 mod devices;
+mod jailer;
 mod machine;
+mod pod;
+mod pod_network;
+mod stand_in;

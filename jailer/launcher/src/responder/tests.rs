@@ -82,7 +82,7 @@ fn a_small_client_gets_as_much_of_a_long_search_list_as_fits() {
     let (size, options) = dhcp4_reply(&dns, &[53, 1, 1, 57, 2, 2, 64]);
     assert!(size <= 576);
     assert_eq!(options[&52], [3]);
-    assert_eq!(options[&119], names::compressed(&search[..9]));
+    assert_eq!(options[&119], names::compressed(&search[..10]));
 }
 
 #[test]
