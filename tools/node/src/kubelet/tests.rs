@@ -1,0 +1,110 @@
+//! Plays the kubelet over a real socket. The cluster test has the real one.
+
+use std::fs;
+
+use http::uri::PathAndQuery;
+use launcher::protocol::SECRET_VARIABLE;
+use tonic::client;
+use tonic::transport::{Channel, Endpoint};
+
+use super::messages::ContainerRequest;
+use super::*;
+use crate::host::tests::sound_host;
+use crate::state::State;
+
+async fn until(condition: impl Fn() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(30);
+    while !condition() {
+        assert!(Instant::now() < deadline, "it never happened");
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+}
+
+async fn call<In, Out>(
+    kubelet: &mut client::Grpc<Channel>,
+    method: &'static str,
+    message: In,
+) -> Out
+where
+    In: Message + 'static,
+    Out: Message + Default + 'static,
+{
+    kubelet.ready().await.unwrap();
+    let (path, codec) = (
+        PathAndQuery::from_static(method),
+        ProstCodec::<In, Out>::default(),
+    );
+    let answer = kubelet.unary(Request::new(message), path, codec).await;
+    answer.unwrap().into_inner()
+}
+
+#[tokio::test]
+async fn the_kubelet_registers_watches_and_allocates() {
+    let root = tempfile::tempdir().unwrap();
+    let state = Arc::new(State::claim(&root.path().join("state")).unwrap());
+    let plugin = Arc::new(Plugin::new(sound_host(root.path()), Arc::clone(&state), 3));
+    let socket = root.path().join("plugin.sock");
+    let (kvm, hidden) = (
+        root.path().join("sys/class/misc/kvm"),
+        root.path().join("hidden"),
+    );
+
+    let play_kubelet = async {
+        until(|| socket.exists()).await;
+        let endpoint = Endpoint::from_shared(format!("unix:{}", socket.display())).unwrap();
+        let mut kubelet = client::Grpc::new(endpoint.connect().await.unwrap());
+        let info: PluginInfo = call(&mut kubelet, GET_INFO, ()).await;
+        assert_eq!(info.name, "husk.io/kvm");
+        assert!(!plugin.is_registered());
+
+        fs::rename(&kvm, &hidden).unwrap();
+        plugin.inspect();
+        kubelet.ready().await.unwrap();
+        let (path, codec) = (
+            PathAndQuery::from_static(LIST_AND_WATCH),
+            ProstCodec::<(), DeviceList>::default(),
+        );
+        let lists = kubelet
+            .server_streaming(Request::new(()), path, codec)
+            .await;
+        let mut lists = lists.unwrap().into_inner();
+        assert!(lists.message().await.unwrap().unwrap().devices.is_empty());
+        assert!(plugin.is_registered());
+        for (from, to, expected) in [(&hidden, &kvm, "Healthy"), (&kvm, &hidden, "Unhealthy")] {
+            fs::rename(from, to).unwrap();
+            plugin.inspect();
+            let devices = lists.message().await.unwrap().unwrap().devices;
+            let health: Vec<&str> = devices
+                .iter()
+                .map(|device| device.health.as_str())
+                .collect();
+            assert_eq!(health, [expected; 3]);
+        }
+
+        let container = |id: &str| ContainerRequest {
+            device_ids: vec![id.to_owned()],
+        };
+        let request = AllocateRequest {
+            containers: vec![container("0"), container("2")],
+        };
+        let response: AllocateResponse = call(&mut kubelet, ALLOCATE, request).await;
+        let answer = &response.containers[1];
+        assert_eq!(state.secrets.verify(&answer.envs[SECRET_VARIABLE]), Some(2));
+        assert!(Path::new(&answer.mounts[0].host_path).is_dir());
+        let devices: Vec<&str> = answer
+            .devices
+            .iter()
+            .map(|device| device.host_path.as_str())
+            .collect();
+        assert_eq!(devices, ["/dev/kvm", "/dev/net/tun"]);
+
+        drop((lists, kubelet));
+        until(|| !plugin.is_registered()).await;
+        fs::remove_file(&socket).unwrap();
+        until(|| socket.exists()).await;
+    };
+    tokio::select! {
+        result = serve(&plugin, &socket) => panic!("the server ended: {result:?}"),
+        () = play_kubelet => {}
+    }
+}
