@@ -56,7 +56,7 @@ write_command() {
 # Serves the root file system and the project's folders, which may be on others, read-only.
 # It runs in a mount namespace of its own.
 serve_files() {
-  local run=$1 here=$2 view=$1/view folder
+  local run=$1 here=$2 view=$1/view folder flat
   mkdir "$view"
   mount --bind -o ro / "$view"
   for folder in "${@:3}"; do
@@ -66,7 +66,10 @@ serve_files() {
   done
   for folder in "$here" "$run"; do mount --bind "$folder" "$view$folder"; done
   if [[ -x /usr/libexec/virtiofsd ]]; then
-    exec /usr/libexec/virtiofsd --socket-path "$run/files.sock" --shared-dir "$view" --cache always --sandbox chroot
+    # An overlay cannot cross a submount. Older versions announce none, and lack the flag.
+    flat=$(/usr/libexec/virtiofsd --help | grep -om1 -e --no-announce-submounts || true)
+    exec /usr/libexec/virtiofsd --socket-path "$run/files.sock" --shared-dir "$view" \
+      --cache always --sandbox chroot ${flat:+"$flat"}
   fi
   exec /usr/lib/qemu/virtiofsd --socket-path="$run/files.sock" -o "source=$view,cache=always,sandbox=chroot"
 }
@@ -89,12 +92,12 @@ start_file_server() {
 
 emulator=(
   timeout --foreground "$deadline" qemu-system-x86_64 -nodefaults -display none -no-reboot
-  -machine 'q35,memory-backend=ram,sata=off,smm=off' -accel tcg -cpu 'max,la57=off,erms=off' -smp "${HUSK_NESTED_CPUS:-1}"
+  -machine 'q35,memory-backend=ram,sata=off,smm=off' -accel tcg -cpu 'max,la57=off,erms=off,fsrm=off' -smp "${HUSK_NESTED_CPUS:-1}"
   -m "$memory" -object "memory-backend-memfd,id=ram,size=$memory,share=on"
   -chardev "socket,id=files,path=$run/files.sock" -device 'vhost-user-fs-pci,chardev=files,tag=machine'
   -device virtio-serial-pci -device 'virtconsole,chardev=console' -device virtio-rng-pci
   -serial "file:$run/kernel.log" -kernel "$kernel/vmlinux" -initrd "$run/initramfs.cpio"
-  -append 'console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests init_on_alloc=0'
+  -append 'console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests'
 )
 
 make_initramfs
@@ -115,7 +118,7 @@ fi
 
 if [[ ! -s $run/status ]]; then
   echo "tools/dev: the nested host crashed or ran past HUSK_NESTED_TIMEOUT_S ($deadline). Its kernel log ends:" >&2
-  tail -n 30 "$run/kernel.log" >&2
+  grep -v '\]  ? ' "$run/kernel.log" | tail -n 50 >&2
   exit 125
 fi
 exit "$(<"$run/status")"
