@@ -1,5 +1,6 @@
 //! Tests that run on any KVM.
 
+mod consent;
 mod devices;
 mod jailer;
 mod machine;

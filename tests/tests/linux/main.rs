@@ -1,0 +1,7 @@
+//! Tests with real Linux guests, which need hardware KVM or the nested host.
+
+mod boot;
+mod cgroup;
+mod container;
+mod devices;
+mod pod_network;
