@@ -28,10 +28,8 @@ impl Secret {
         if text.len() > MAX_FILE_LEN {
             return Err(format!("the file is longer than {MAX_FILE_LEN} bytes"));
         }
-        let lines = text
-            .trim_start_matches('\u{feff}')
-            .split('\n')
-            .map(str::trim);
+        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+        let lines = text.split(['\n', '\r']).map(str::trim);
         let mut lines = (1..).zip(lines).filter(|(_, line)| !line.is_empty());
         let (_, secret) = lines.next().ok_or("the file is empty")?;
         for (number, line) in lines {
@@ -75,6 +73,7 @@ mod tests {
         for text in [
             "s3cret",
             "s3cret\n",
+            "s3cret\rexpires=1001\r",
             "\u{feff}s3cret\r\n\r\nexpires = 1001\r\n",
             "s3cret\nexpires=2030-01-31T12:00:00Z",
         ] {

@@ -41,13 +41,17 @@ impl Program {
     pub fn locate(path: &Path) -> Result<Self> {
         let outside =
             fs::canonicalize(path).step(format_args!("find the VMM {}", path.display()))?;
-        let Some(name) = outside
-            .file_name()
-            .filter(|_| outside.is_file())
-            .map(OsString::from)
-        else {
+        if !outside.is_file() {
             refuse!("cannot run the VMM {}: it is not a file", path.display());
+        }
+        // Firecracker's jailer goes by the name of a link's target. But one who has made `firecracker`
+        // a link to Husk expects the jails where they have always been.
+        let named = if outside.ends_with("husk-vmm") {
+            path
+        } else {
+            &outside
         };
+        let name = OsString::from(named.file_name().unwrap_or_default());
         Ok(Self {
             parts: vec![Part {
                 inside: Path::new("/").join(&name),

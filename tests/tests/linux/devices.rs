@@ -3,9 +3,11 @@
 use std::fs;
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener};
+use std::os::fd::AsFd;
 use std::process::Command;
 
 use husk_tests::*;
+use rustix::net::sockopt::{Timeout, set_socket_timeout};
 
 const MIB: usize = 1 << 20;
 const CONFIGURE_NETWORK: &str = "ip address add 10.0.0.2/24 dev eth0; ip link set eth0 up";
@@ -17,20 +19,23 @@ fn md5(data: &[u8]) -> String {
 }
 
 /// The guest fetches `data` from socat's `address`, checks it, and sends it back there.
-fn round_trip<S: Read + Write>(
+fn round_trip<S: Read + Write + AsFd>(
     vmm: &mut Vmm,
     data: &[u8],
     address: &str,
     mut accept: impl FnMut() -> Option<S>,
 ) {
     vmm.begin(&format!("socat -b 262144 -u {address} CREATE:/tmp/data; md5sum </tmp/data; socat -b 262144 -u OPEN:/tmp/data {address}; rm /tmp/data"));
-    wait_for("the guest to fetch", &mut accept)
-        .write_all(data)
-        .unwrap();
+    let mut next_call = || {
+        let stream = wait_for("the guest's call", &mut accept);
+        for direction in [Timeout::Send, Timeout::Recv] {
+            set_socket_timeout(&stream, direction, Some(patience())).unwrap();
+        }
+        stream
+    };
+    next_call().write_all(data).unwrap();
     let mut returned = Vec::with_capacity(data.len());
-    wait_for("the guest to send", &mut accept)
-        .read_to_end(&mut returned)
-        .unwrap();
+    next_call().read_to_end(&mut returned).unwrap();
     assert_eq!(vmm.end(), md5(data));
     assert!(
         returned == data,
@@ -46,14 +51,7 @@ fn round_trip_over_tcp(vmm: &mut Vmm, netns: &Netns, data: &[u8]) {
         vmm,
         data,
         &format!("TCP:{}", listener.local_addr().unwrap()),
-        || {
-            let (stream, _) = listener.accept().ok()?;
-            stream
-                .set_read_timeout(Some(patience()))
-                .and(stream.set_write_timeout(Some(patience())))
-                .unwrap();
-            Some(stream)
-        },
+        || listener.accept().ok().map(|(stream, _)| stream),
     );
 }
 
@@ -99,12 +97,7 @@ fn a_jailed_vm_in_a_pod_uses_every_device(transport: Transport) {
     let listener = vmm.listen("v.sock_5000");
     listener.set_nonblocking(true).unwrap();
     round_trip(&mut vmm, &data, "VSOCK-CONNECT:2:5000", || {
-        let (stream, _) = listener.accept().ok()?;
-        stream
-            .set_read_timeout(Some(patience()))
-            .and(stream.set_write_timeout(Some(patience())))
-            .unwrap();
-        Some(stream)
+        listener.accept().ok().map(|(stream, _)| stream)
     });
 
     vmm.begin("mkdir /written; echo writing; for n in 1 2 3 4 5 6 7 8; do cp /bin/busybox /written/$n; sync; done");

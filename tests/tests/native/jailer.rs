@@ -445,3 +445,13 @@ fn under_firecrackers_name_the_version_has_its_form() {
     );
     assert!(run(Command::new(program("husk-jailer")).arg("--version")).starts_with("husk-jailer "));
 }
+
+#[test]
+fn a_link_named_firecracker_keeps_firecrackers_paths() {
+    let mut base = Base::new();
+    base.vmm = base.folder.path().join("firecracker");
+    symlink(program("husk-vmm"), &base.vmm).unwrap();
+    let (_jailer, vmm) = base.start(&mut base.jailer(&[]));
+    assert!(base.root().ends_with("firecracker/vm-1/root"));
+    assert!(vmm.read("cmdline").starts_with("/firecracker\0"));
+}
