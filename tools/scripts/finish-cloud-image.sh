@@ -13,7 +13,8 @@ echo debian >"$root/etc/hostname"
 : >"$root/etc/machine-id"
 : >"$root/etc/resolv.conf"
 rm "$root"/etc/ssh/ssh_host_*
-inside mktirfs -o "/boot/initrd.img-$version" -m no -M no --include-modules=virtio_pci,virtio_blk "$version"
+inside mktirfs -o "/boot/initrd.img-$version" -m no -M no \
+  --include-modules=virtio_pci,virtio_blk,virtio_net,virtio_console,virtio_rng,button,evdev "$version"
 
 # What follows only saves time on an emulated processor, where starting any program is dear.
 inside systemctl --quiet enable systemd-networkd
@@ -25,11 +26,10 @@ inside systemctl --quiet mask apt-daily.timer apt-daily-upgrade.timer dpkg-db-ba
   systemd-{binfmt,firstboot,sysusers,pstore,modules-load,update-utmp,update-utmp-runlevel}.service \
   systemd-{journal-flush,journal-catalog-update,random-seed,network-generator,machine-id-commit}.service \
   systemd-tmpfiles-setup-dev.service systemd-tmpfiles-clean.timer
-# An empty machine-id is not a first boot, so systemd applies no presets.
 rm -rf "$root/var/log/journal" "$root/lib/udev/hwdb.bin"
 find "$root/lib/systemd/system-generators" -mindepth 1 ! -name 'cloud-init*' -delete
 find "$root/lib/udev/rules.d" -type f ! -name '*qemu*' ! -name 50-udev-default.rules \
-  ! -name 60-persistent-storage.rules ! -name 70-power-switch.rules ! -name 80-drivers.rules \
+  ! -name 60-persistent-storage.rules ! -name 70-power-switch.rules \
   ! -name 80-net-setup-link.rules ! -name 99-systemd.rules -delete
 
 inside grub-mkimage -O i386-pc -o /boot/grub/core.img -p '(hd0,msdos1)/boot/grub' \

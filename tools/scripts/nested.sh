@@ -90,6 +90,8 @@ start_file_server() {
   done
 }
 
+# The emulator translates code again for each address that it is loaded at, hence norandmaps.
+# It runs `rep movsb` a byte at a time, hence no ERMS.
 emulator=(
   timeout --foreground "$deadline" qemu-system-x86_64 -nodefaults -display none -no-reboot
   -machine 'q35,memory-backend=ram,sata=off,smm=off' -accel tcg -cpu 'max,la57=off,erms=off,fsrm=off' -smp "${HUSK_NESTED_CPUS:-1}"
@@ -97,7 +99,7 @@ emulator=(
   -chardev "socket,id=files,path=$run/files.sock" -device 'vhost-user-fs-pci,chardev=files,tag=machine'
   -device virtio-serial-pci -device 'virtconsole,chardev=console' -device virtio-rng-pci
   -serial "file:$run/kernel.log" -kernel "$kernel/vmlinux" -initrd "$run/initramfs.cpio"
-  -append 'console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests'
+  -append 'console=ttyS0 quiet panic=-1 mitigations=off norandmaps cryptomgr.notests'
 )
 
 make_initramfs
