@@ -56,14 +56,14 @@ spec:
             timeoutSeconds: 25
           volumeMounts:
             - { name: state, mountPath: /var/lib/husk }
-            - { name: plugins, mountPath: /var/lib/kubelet/plugins_registry }
+            - { name: plugins, mountPath: /var/lib/kubelet/device-plugins }
             - { name: cgroups, mountPath: /sys/fs/cgroup }
             - { name: dev, mountPath: /host/dev }
       volumes:
         - name: state
           hostPath: { path: /var/lib/husk, type: DirectoryOrCreate }
         - name: plugins
-          hostPath: { path: /var/lib/kubelet/plugins_registry, type: Directory }
+          hostPath: { path: /var/lib/kubelet/device-plugins, type: Directory }
         - name: cgroups
           hostPath: { path: /sys/fs/cgroup, type: Directory }
         - name: dev
