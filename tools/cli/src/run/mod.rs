@@ -63,7 +63,7 @@ pub fn run(mut options: Options) -> Result<u8> {
         terminal::speak_json(name);
     }
 
-    let in_pod = launcher::in_pod() || supervision.pod_socket.is_some();
+    let in_pod = supervision.pod_socket.is_some() || is_pods_workload();
     let identity = Identity {
         uuid: plan.uuid(),
         hostname: hostname(&plan, name, in_pod),
@@ -99,6 +99,14 @@ pub fn run(mut options: Options) -> Result<u8> {
     };
     drop(plan);
     Supervisor::new(claim.vm.clone(), vmm, serial, settings, job, news).run(&inbox)
+}
+
+/// Whether the guest should have the pod's address. In a container outside Kubernetes that takes
+/// being its first process: someone who only works in one would lose their network.
+fn is_pods_workload() -> bool {
+    let in_kubernetes = std::env::var_os("KUBERNETES_SERVICE_HOST").is_some()
+        || Route::from_environment().is_some();
+    in_kubernetes || launcher::in_pod() && std::process::id() == 1
 }
 
 fn hostname(plan: &Plan, name: &str, in_pod: bool) -> String {
@@ -147,7 +155,7 @@ fn launch(
     let vmm = launcher::launch(&route(claim, supervision)?, request, handover)?;
     fs::rename(claim.folder.join(UNSERVED), claim.folder.join(API_SOCKET))?;
     if vmm.confinement() != Confinement::Jail && !supervision.quiet {
-        terminal::say(vmm.confinement());
+        terminal::say(format_args!("the VMM is confined by {}", vmm.confinement()));
     }
     Ok((Arc::new(vmm), serial))
 }
