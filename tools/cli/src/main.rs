@@ -6,6 +6,9 @@ mod registry;
 mod run;
 mod session;
 mod shutdown;
+mod snapshot;
+mod stdio;
+mod sys;
 mod terminal;
 mod units;
 
@@ -65,6 +68,8 @@ enum Command {
     Reboot(control::Reboot),
     /// Ask the guest to shut down, and stop the VM if it does not
     Stop(control::Stop),
+    /// Save a VM's memory and disks, to start clones from
+    Snapshot(snapshot::save::Options),
     /// Turn KubeVirt's manifests into plain Pods and StatefulSets
     Render(render::Options),
     /// Copy a containerDisk out of its image, in a rendered pod's init container
@@ -94,6 +99,7 @@ impl Command {
             Self::Resume(target) => done(control::resume(&target)),
             Self::Reboot(options) => done(control::reboot(&options)),
             Self::Stop(options) => done(control::stop(&options)),
+            Self::Snapshot(options) => done(snapshot::save::run(&options)),
             Self::Render(options) => done(render::run(options)),
             Self::Stage(options) => done(render::stage(&options)),
             Self::Doctor(format) => doctor::run(format),

@@ -10,7 +10,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use rustix::fs::{Access, FlockOperation, access, fcntl_lock};
@@ -28,6 +28,7 @@ const LOCK: &str = "lock";
 /// Present once the guest has been asked to shut down.
 const STOPPING: &str = "stopping";
 const SYSTEM_FOLDER: &str = "/run/husk";
+const CLEAR_UP: Duration = Duration::from_secs(30);
 const STATE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Which VM a command is for.
@@ -130,6 +131,20 @@ impl Vm {
     /// Whether its `husk run` is still there.
     pub fn is_held(&self) -> bool {
         self.lock().is_some()
+    }
+
+    /// For a VM that has been told to end. Afterwards its name and its disks can be used again.
+    pub fn wait_until_released(&self) -> Result<()> {
+        let start = Instant::now();
+        while self.is_held() {
+            ensure!(
+                start.elapsed() < CLEAR_UP,
+                "{} was told to stop, but its `husk run` is still there",
+                self.name
+            );
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        Ok(())
     }
 
     /// Of its `husk run`, if that is in this process's namespace.

@@ -1,7 +1,7 @@
 //! A command in the guest, joined to this process's input and output.
 
 use std::fmt::{self, Display};
-use std::io::{self, BufReader, ErrorKind, Read, Write};
+use std::io::{self, BufReader, ErrorKind, Read};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::sync::mpsc::{self, SyncSender};
@@ -16,6 +16,7 @@ use protocol::{Base64, Exit};
 use signal_hook::consts::{SIGPIPE, SIGWINCH};
 
 use crate::api::{AGENT_PATIENCE, Api, agent_route, fault_kind};
+use crate::stdio;
 use crate::terminal::{self, Raw};
 
 /// The stock agent takes a command's input in one piece.
@@ -172,7 +173,7 @@ impl Session {
                 .context("the guest went away before the command ended")?
             {
                 Frame::Output(bytes) => terminal::print(bytes),
-                Frame::ErrorOutput(bytes) => io::stderr().write_all(&bytes),
+                Frame::ErrorOutput(bytes) => stdio::ERRORS.put(bytes),
                 Frame::InputTaken => {
                     let _ = acknowledge.try_recv();
                     continue;
@@ -199,8 +200,7 @@ impl Drop for Session {
 }
 
 fn send_input(remote: &Remote, unacknowledged: &SyncSender<()>) -> Result<()> {
-    let mut input = io::stdin().lock();
-    while let Ok(Some(bytes)) = frame::read_payload(&mut input) {
+    while let Ok(Some(bytes)) = frame::read_payload(stdio::INPUT) {
         unacknowledged.send(())?;
         remote.send(&Frame::Input(bytes))?;
     }
@@ -217,7 +217,7 @@ pub fn collect(api: &Api, request: &ExecRequest, timeout: Duration) -> Result<Ex
 pub fn run_whole(api: &Api, mut request: ExecRequest, with_input: bool) -> Result<Exit> {
     if with_input {
         let mut input = Vec::new();
-        io::stdin()
+        stdio::INPUT
             .take(MAX_STOCK_INPUT + 1)
             .read_to_end(&mut input)?;
         if input.len() as u64 > MAX_STOCK_INPUT {
@@ -227,7 +227,7 @@ pub fn run_whole(api: &Api, mut request: ExecRequest, with_input: bool) -> Resul
     }
     let outcome = collect(api, &request, crate::units::FOREVER).map_err(NotStarted::recognise)?;
     terminal::print(&outcome.stdout.0)?;
-    io::stderr().write_all(&outcome.stderr.0)?;
+    stdio::ERRORS.put(&outcome.stderr.0)?;
     if outcome.truncated {
         let status = outcome.exit.shell_status();
         bail!(

@@ -1,13 +1,15 @@
 //! The user's terminal, and what `husk` says on it.
 
 use std::fmt::Display;
-use std::io::{self, Write};
+use std::io;
 use std::sync::{Mutex, OnceLock, PoisonError};
 use std::time::UNIX_EPOCH;
 
 use protocol::TerminalSize;
 use rustix::stdio::{stdin, stdout};
 use rustix::termios::{self, OptionalActions, Termios};
+
+use crate::stdio;
 
 /// Ctrl-], as in telnet and virsh.
 pub const ESCAPE: u8 = 0x1d;
@@ -74,12 +76,8 @@ pub fn size() -> TerminalSize {
     }
 }
 
-/// Writes to standard output at once. Unlike `print!`, it does not panic if the reader has gone.
 pub fn print(bytes: impl AsRef<[u8]>) -> io::Result<()> {
-    let mut output = io::stdout().lock();
-    output
-        .write_all(bytes.as_ref())
-        .and_then(|()| output.flush())
+    stdio::OUTPUT.put(bytes)
 }
 
 /// Makes text from the guest safe to show: it cannot move the cursor or pose as another line.
@@ -112,5 +110,5 @@ fn log(level: &str, message: impl Display) {
             )
         }
     };
-    let _ = io::stderr().write_all(line.as_bytes());
+    let _ = stdio::ERRORS.put(line);
 }

@@ -93,7 +93,9 @@ fn supervise() -> Result<ShutdownMode> {
                 0
             };
             if failures == MAX_FAILURES {
-                return Err(Error::new("the agent cannot start, so the guest stops"));
+                return Err(Error::new(
+                    "the agent cannot start, so the guest stops; if its kernel lacks a module, see `husk run --modules`",
+                ));
             }
             sleep(Duration::from_millis(500) * failures);
             (agent, started) = (start_agent()?, Instant::now());

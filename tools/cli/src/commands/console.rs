@@ -11,6 +11,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use crate::registry::{self, CONSOLE_SOCKET, Target};
+use crate::stdio;
 use crate::terminal::{self, ESCAPE, Raw};
 
 #[derive(clap::Args)]
@@ -68,10 +69,8 @@ fn read_history(socket: &mut UnixStream) -> io::Result<Vec<u8>> {
 
 /// Copies standard input to the guest until it ends. Tells whether the escape key ended it.
 pub fn pass_keys(mut guest: impl Write, has_escape: bool) -> bool {
-    let mut keys = [0; 1024];
-    while let Ok(count @ 1..) =
-        rustix::io::retry_on_intr(|| rustix::io::read(io::stdin(), &mut keys))
-    {
+    let (mut input, mut keys) = (stdio::INPUT, [0; 1024]);
+    while let Ok(count @ 1..) = input.read(&mut keys) {
         let escape = keys[..count]
             .iter()
             .position(|&key| has_escape && key == ESCAPE);

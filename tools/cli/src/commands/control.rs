@@ -2,7 +2,7 @@
 
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Result, bail};
 use rustix::process::{Pid, Signal, kill_process};
@@ -12,8 +12,8 @@ use crate::registry::{State, Target, Vm};
 use crate::terminal::say;
 use crate::{shutdown, units};
 
-/// How long `husk run` may take to clear up after its VM.
-const CLEAR_UP: Duration = Duration::from_secs(30);
+/// How long a VMM may take to flush its disks and end.
+const FLUSH: Duration = Duration::from_secs(30);
 
 pub fn pause(target: &Target) -> Result<()> {
     let vm = target.find()?;
@@ -100,17 +100,7 @@ pub fn stop(options: &Stop) -> Result<()> {
             end(&vm, if options.force { Duration::ZERO } else { grace })?
         }
     };
-    // When this returns, the name can be used again.
-    let start = Instant::now();
-    while vm.is_held() {
-        if start.elapsed() > CLEAR_UP {
-            bail!(
-                "{} was told to stop, but its `husk run` is still there",
-                vm.name
-            );
-        }
-        thread::sleep(Duration::from_millis(10));
-    }
+    vm.wait_until_released()?;
     tell(&vm, ending);
     Ok(())
 }
@@ -133,7 +123,7 @@ fn end(vm: &Vm, grace: Duration) -> Result<&'static str> {
             // The VMM may end before it answers.
             let forced = vm.api.act(ActionType::PowerOff);
             ended
-                .recv_timeout(CLEAR_UP)
+                .recv_timeout(FLUSH)
                 .or_else(|late| forced.and(Err(late.into())))?
         }
         reason => reason?,

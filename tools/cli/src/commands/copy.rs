@@ -13,8 +13,8 @@ use protocol::api::{ExecRequest, FaultKind, MODE_HEADER};
 
 use crate::api::{AGENT_PATIENCE, Api, Response, agent_route, fault_kind};
 use crate::registry::{Target, parse_name};
-use crate::session;
 use crate::terminal::{self, printable};
+use crate::{session, stdio};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -109,7 +109,7 @@ impl Guest {
 
     fn put(&self, local: &Path, remote: &str) -> Result<()> {
         if local == Path::new("-") {
-            return self.write(remote, 0o644, io::stdin().lock());
+            return self.write(remote, 0o644, stdio::INPUT);
         }
         let metadata =
             fs::metadata(local).with_context(|| format!("cannot read {}", local.display()))?;
@@ -173,7 +173,7 @@ impl Guest {
     fn get(&self, remote: &str, local: &Path) -> Result<()> {
         let opened = self.open(remote);
         if local == Path::new("-") {
-            return Ok(io::copy(&mut opened?.body(), &mut io::stdout().lock()).map(drop)?);
+            return Ok(io::copy(&mut opened?.body(), &mut { stdio::OUTPUT }).map(drop)?);
         }
         let local = if local.is_dir() {
             local.join(base_name(remote))

@@ -1,13 +1,13 @@
 //! `husk render`, and the `husk stage` that rendered pods call.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 use manifest::{DEFAULT_IMAGE, MAX_SIZE, Manifest, RenderOptions};
 
-use crate::terminal;
+use crate::{stdio, terminal};
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  husk render vm.yaml | kubectl apply -f -")]
@@ -51,7 +51,7 @@ pub fn read(path: &Path) -> Result<Manifest> {
     };
     let load = || {
         let source: Box<dyn Read> = if is_input {
-            Box::new(io::stdin())
+            Box::new(stdio::INPUT)
         } else {
             Box::new(File::open(path)?)
         };

@@ -1,10 +1,15 @@
 //! What `husk run` tells the guest through its agent.
 
+use std::time::Duration;
+
 use anyhow::{Context, Result};
 use launcher::GuestInterface;
+use protocol::api::{AgentStatus, FaultKind};
+use protocol::command::Empty;
 use protocol::network::{Interface, Neighbour, NetworkSettings, Route};
 
-use crate::api::{AGENT_PATIENCE, Api, agent_route};
+use crate::api::{AGENT_PATIENCE, Api, agent_route, fault_kind};
+use crate::terminal::complain;
 
 /// The same that the DHCP server would give.
 pub fn network_settings(vmm: &launcher::Vm) -> NetworkSettings {
@@ -43,9 +48,50 @@ fn interface(interface: &GuestInterface) -> Interface {
     }
 }
 
-pub fn set_network(api: &Api, settings: &NetworkSettings) -> Result<()> {
-    let applied = api.put(&agent_route("/network", AGENT_PATIENCE, &[]), settings);
-    applied
-        .map(drop)
-        .context("cannot set the guest's network up")
+#[derive(Clone)]
+pub struct GuestSetup {
+    pub network: NetworkSettings,
+    /// Otherwise a guest that boots asks DHCP.
+    pub sets_network_at_boot: bool,
+    /// The guest believes that it is still when and where the snapshot was made.
+    pub is_clone: bool,
+}
+
+impl GuestSetup {
+    pub fn apply(&self, api: &Api) -> Result<()> {
+        let route = |route| agent_route(route, AGENT_PATIENCE, &[]);
+        if self.is_clone
+            && let Err(error) = api.put(&route("/time"), &Empty {})
+        {
+            complain(format_args!("the clone's clock is behind: {error:#}"));
+        }
+        if !self.is_clone && !self.sets_network_at_boot {
+            return Ok(());
+        }
+        match api.put(&route("/network"), &self.network) {
+            Err(error) if self.is_clone && fault_kind(&error) == Some(FaultKind::Unsupported) => {
+                if !self.network.interfaces.is_empty() {
+                    complain(
+                        "the clone keeps the snapshot's addresses: changing them needs husk-agent",
+                    );
+                }
+                Ok(())
+            }
+            applied => applied
+                .map(drop)
+                .context("cannot set the guest's network up"),
+        }
+    }
+}
+
+/// A clone's agent was running before, and does not announce itself. Finding it raises the event.
+pub fn find_agent_of_clone(api: &Api) {
+    // The first connections may be lost in the reset of vsock.
+    for pause_ms in [10, 100, 1000, 3000] {
+        match api.get::<AgentStatus>(&agent_route("", AGENT_PATIENCE, &[])) {
+            Ok(status) if !status.connected => std::thread::sleep(Duration::from_millis(pause_ms)),
+            _ => return,
+        }
+    }
+    complain("the clone has no agent, so its clock and addresses are still the snapshot's");
 }

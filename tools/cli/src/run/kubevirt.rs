@@ -7,7 +7,7 @@ use manifest::{Machine, SeedKind, Volume, VolumeSource, Volumes};
 use spec::DiskFormat;
 
 use super::disk::{Access, Disk, Image, Source};
-use super::plan::{Boot, Plan};
+use super::plan::{Boot, Kernel, Plan};
 use super::seed::{CloudInit, SeedFormat};
 use crate::commands::render;
 
@@ -23,7 +23,7 @@ pub fn plan(path: &Path, volumes: &Volumes) -> Result<Plan> {
     };
     let boot = match &machine.kernel {
         None => Boot::Firmware(None),
-        Some(boot) => Boot::Kernel {
+        Some(boot) => Boot::Kernel(Kernel {
             kernel: volumes
                 .kernel_file(&boot.kernel)
                 .context("cannot find the kernel")?,
@@ -36,7 +36,7 @@ pub fn plan(path: &Path, volumes: &Volumes) -> Result<Plan> {
             arguments: boot.arguments.clone(),
             rootfs: None,
             modules: None,
-        },
+        }),
     };
     let disks = machine
         .disks

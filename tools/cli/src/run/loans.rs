@@ -2,22 +2,25 @@
 
 use std::fs::File;
 use std::io::ErrorKind;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{Mode, OFlags};
 
 use crate::api::Api;
+use crate::snapshot::inventory::Item;
+use crate::snapshot::{self, Stamp};
 
-pub struct Loan {
+struct Loan {
     /// What the VMM's configuration and its error messages call the file.
-    pub name: String,
-    pub file: File,
+    name: String,
+    file: File,
 }
 
 pub struct Loans {
-    pub files: Vec<Loan>,
+    files: Vec<Loan>,
     scratch_folders: Vec<PathBuf>,
 }
 
@@ -50,6 +53,32 @@ impl Loans {
         Ok(self.add(path.to_string_lossy(), open(path, OFlags::RDONLY)?))
     }
 
+    pub fn get(&self, name: &str) -> Option<&File> {
+        Some(&self.files.iter().find(|loan| loan.name == name)?.file)
+    }
+
+    /// Opens every file again, for snapshots. These descriptors share no lock with the VMM's.
+    pub fn reopen(&self) -> Result<Vec<(Item, File)>> {
+        let reopen = |Loan { name, file }: &Loan| {
+            let link = PathBuf::from(format!("/proc/self/fd/{}", file.as_raw_fd()));
+            let is_only_read = rustix::fs::fcntl_getfl(file)? & OFlags::RWMODE == OFlags::RDONLY;
+            // The snapshot that a clone came from may be replaced at any time.
+            let path = link
+                .canonicalize()
+                .ok()
+                .filter(|path| is_only_read && !snapshot::holds(path));
+            let origin = path.zip(Some(Stamp::of(file)?));
+            Ok((
+                Item {
+                    name: name.clone(),
+                    origin,
+                },
+                File::open(link)?,
+            ))
+        };
+        self.files.iter().map(reopen).collect()
+    }
+
     /// A file without a name, so that it goes with the VM however that ends.
     pub fn scratch_file(&self) -> Result<File> {
         let mut made = Err(ErrorKind::NotFound.into());
@@ -72,7 +101,6 @@ impl Loans {
 
 /// Opens a regular file or a block device.
 pub fn open(path: &Path, access: OFlags) -> Result<File> {
-    use std::os::unix::fs::FileTypeExt;
     // Opening a FIFO would wait.
     let opened = rustix::fs::open(
         path,

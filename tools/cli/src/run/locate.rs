@@ -53,13 +53,16 @@ pub fn modules(kernel: &Path, given: Option<&Path>) -> Result<Option<PathBuf>> {
     if let Some(folder) = given.filter(|folder| is_folder_of_modules(folder)) {
         return Ok(Some(folder.into()));
     }
-    // The second is for a kernel in an unpacked package.
-    let beside = fs::canonicalize(kernel)
-        .unwrap_or_default()
-        .with_file_name("../lib/modules");
-    let mut parents = given.map_or(vec!["/lib/modules".into(), beside], |folder| {
-        vec![folder.into()]
-    });
+    // An unpacked package has them near the kernel.
+    let real_path = fs::canonicalize(kernel).unwrap_or_default();
+    let usual = [
+        "/lib/modules",
+        "lib/modules",
+        "../lib/modules",
+        "../usr/lib/modules",
+    ]
+    .map(|place| real_path.with_file_name("").join(place));
+    let mut parents = given.map_or(usual.into(), |folder| vec![folder.into()]);
     parents.retain(|parent| parent.is_dir());
     let release = if parents.is_empty() {
         None

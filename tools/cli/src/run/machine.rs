@@ -1,6 +1,5 @@
 //! Turns a plan into the VMM's configuration.
 
-use std::os::fd::AsFd;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
@@ -8,13 +7,13 @@ use launcher::GuestInterface;
 use spec::{BootSource, ConsoleConfig, ConsolePort, Entropy, MacAddress, MachineConfig};
 use spec::{NetworkInterface, OnReset, VmConfig, Vsock};
 
+use super::clone::{self, Restore};
 use super::disk::Source;
 use super::loans::Loans;
-use super::plan::{Boot, Plan};
+use super::plan::{Boot, Kernel, Plan};
 use super::seed::Identity;
 use super::{locate, rootfs};
-use crate::api::Api;
-use crate::registry::{Claim, VSOCK_SOCKET};
+use crate::registry::VSOCK_SOCKET;
 use crate::units::MIB;
 
 const KERNEL_MEMORY_MIB: u64 = 512;
@@ -23,21 +22,38 @@ const FIRMWARE_MEMORY_MIB: u64 = 1024;
 const LEAST_MEMORY_MIB: u64 = 48;
 const GUEST_CID: u32 = 3;
 
-/// Everything but the network interfaces, which the jailer has yet to make.
-pub fn describe(
+/// Opens the VM's files. The configuration lacks the interfaces, which the jailer has yet to make.
+pub fn prepare(
     plan: &Plan,
     identity: &Identity,
     has_command: bool,
     loans: &mut Loans,
-) -> Result<VmConfig> {
-    let (boot_source, mem_size_mib) = boot(plan, has_command, loans)?;
+) -> Result<(VmConfig, Option<Restore>)> {
+    let (boot_source, mem_size_mib) = match &plan.boot {
+        Boot::Snapshot { folder, index } => {
+            let (config, restore) = clone::prepare(folder, index, loans)?;
+            return Ok((config, Some(restore)));
+        }
+        Boot::Firmware(given) => {
+            let firmware_path =
+                Some(loans.open(&given.clone().map_or_else(locate::firmware, Ok)?)?);
+            (
+                BootSource {
+                    firmware_path,
+                    ..BootSource::default()
+                },
+                plan.memory_mib.unwrap_or(FIRMWARE_MEMORY_MIB),
+            )
+        }
+        Boot::Kernel(boot) => kernel_source(boot, plan.memory_mib, has_command, loans)?,
+    };
     let drives = plan
         .disks
         .iter()
         .enumerate()
         .map(|(index, disk)| disk.prepare(format!("disk{index}"), identity, loans));
     let mut drives = drives.collect::<Result<Vec<_>>>()?;
-    if let (Boot::Kernel { arguments, .. }, Some(first), true) =
+    if let (Boot::Kernel(Kernel { arguments, .. }), Some(first), true) =
         (&plan.boot, plan.disks.first(), plan.first_disk_is_root)
     {
         let names_root = arguments
@@ -82,35 +98,29 @@ pub fn describe(
         ..VmConfig::default()
     };
     config.validate()?;
-    Ok(config)
+    Ok((config, None))
 }
 
 /// The boot source, and the memory that goes with it.
-fn boot(plan: &Plan, has_command: bool, loans: &mut Loans) -> Result<(BootSource, u64)> {
-    let (kernel, initrd, arguments, rootfs, modules) = match &plan.boot {
-        Boot::Kernel {
-            kernel,
-            initrd,
-            arguments,
-            rootfs,
-            modules,
-        } => (kernel, initrd, arguments, rootfs, modules),
-        Boot::Firmware(given) => {
-            let firmware_path =
-                Some(loans.open(&given.clone().map_or_else(locate::firmware, Ok)?)?);
-            let source = BootSource {
-                firmware_path,
-                ..BootSource::default()
-            };
-            return Ok((source, plan.memory_mib.unwrap_or(FIRMWARE_MEMORY_MIB)));
-        }
-    };
+fn kernel_source(
+    boot: &Kernel,
+    given_mib: Option<u64>,
+    has_command: bool,
+    loans: &mut Loans,
+) -> Result<(BootSource, u64)> {
+    let Kernel {
+        kernel,
+        initrd,
+        arguments,
+        rootfs,
+        modules,
+    } = boot;
     let kernel_image_path = Some(loans.open(kernel)?);
     let mut initrd_path = initrd
         .as_deref()
         .map(|initrd| loans.open(initrd))
         .transpose()?;
-    let mut memory_mib = plan.memory_mib.unwrap_or(KERNEL_MEMORY_MIB);
+    let mut memory_mib = given_mib.unwrap_or(KERNEL_MEMORY_MIB);
     // A kernel that panics before it has found the pvpanic device resets, instead of hanging.
     let mut words = vec!["console=ttyS0", "panic=-1"];
     let init = format!("rdinit={}", rootfs::INIT);
@@ -118,9 +128,8 @@ fn boot(plan: &Plan, has_command: bool, loans: &mut Loans) -> Result<(BootSource
         let (name, root_mib) = pack(folder, kernel, modules.as_deref(), loans)?;
         // The archive and its files are in memory together, and tmpfs takes half of what is left.
         let needed = 3 * root_mib + LEAST_MEMORY_MIB;
-        memory_mib = plan
-            .memory_mib
-            .unwrap_or(KERNEL_MEMORY_MIB + (3 * root_mib).next_multiple_of(128) - 128);
+        memory_mib =
+            given_mib.unwrap_or(KERNEL_MEMORY_MIB + (3 * root_mib).next_multiple_of(128) - 128);
         ensure!(
             memory_mib >= needed,
             "a root of {root_mib} MiB needs --memory {needed}M or more"
@@ -163,14 +172,8 @@ fn pack(
     ))
 }
 
-/// Gives the VMM its files and its configuration.
-pub fn configure(
-    api: &Api,
-    claim: &Claim,
-    mut config: VmConfig,
-    interfaces: &[GuestInterface],
-    loans: Loans,
-) -> Result<()> {
+/// The interfaces that the jailer has made.
+pub fn interfaces(vmm: &launcher::Vm) -> Vec<NetworkInterface> {
     let describe = |(index, interface): (usize, &GuestInterface)| NetworkInterface {
         iface_id: format!("eth{index}"),
         host_dev_name: interface.name.clone(),
@@ -180,8 +183,5 @@ pub fn configure(
         num_queue_pairs: Some(interface.queue_pairs),
         ..NetworkInterface::default()
     };
-    config.network_interfaces = interfaces.iter().enumerate().map(describe).collect();
-    loans.hand_over(api)?;
-    api.lend(VSOCK_SOCKET, claim.listen(VSOCK_SOCKET)?.as_fd())?;
-    api.put("/vm/config", &config).map(drop)
+    vmm.interfaces().iter().enumerate().map(describe).collect()
 }

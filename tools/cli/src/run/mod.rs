@@ -1,5 +1,6 @@
 //! `husk run`: makes the VM's files, has the jailer start a VMM, and stays in front of it.
 
+mod clone;
 mod disk;
 mod guest;
 mod kubevirt;
@@ -22,15 +23,20 @@ use std::{fs, io, thread};
 use anyhow::{Context, Result};
 use launcher::{Confinement, Handover, Request, Route};
 use signal_hook::consts::SIGINT;
-use spec::ActionType;
+use spec::{ActionType, VmConfig};
 
 pub use options::Options;
 
+use crate::api::Api;
 use crate::commands::console::pass_keys;
-use crate::registry::{API_SOCKET, CONSOLE_SOCKET, Claim};
+use crate::registry::{API_SOCKET, CONSOLE_SOCKET, Claim, VSOCK_SOCKET};
 use crate::shutdown::DEFAULT_GRACE;
+use crate::snapshot::Recipe;
+use crate::snapshot::inventory::{self, Inventory};
 use crate::terminal::{self, Raw};
+use clone::Restore;
 use disk::Disk;
+use guest::GuestSetup;
 use loans::Loans;
 use options::Supervision;
 use plan::{Boot, Plan};
@@ -69,7 +75,7 @@ pub fn run(mut options: Options) -> Result<u8> {
         hostname: hostname(&plan, name, in_pod),
     };
     let mut loans = Loans::new(supervision.scratch_dir.clone(), &claim.folder);
-    let config = machine::describe(&plan, &identity, job.is_some(), &mut loans)?;
+    let (config, restore) = machine::prepare(&plan, &identity, job.is_some(), &mut loans)?;
     let request = Request {
         id: name.clone(),
         networks: plan.networks(in_pod),
@@ -78,12 +84,33 @@ pub fn run(mut options: Options) -> Result<u8> {
         json_logs: supervision.log_format == "json",
     };
     let (vmm, serial) = launch(&claim, &request, &supervision, job.is_none())?;
-    machine::configure(api, &claim, config, vmm.interfaces(), loans)?;
+    let resets_on_panic = config
+        .boot_source
+        .as_ref()
+        .is_some_and(|boot| boot.firmware_path.is_none());
+    // Without /proc there are no snapshots, and everything else works.
+    if let Ok(files) = loans.reopen() {
+        let recipe = Recipe {
+            config: config.clone(),
+            networks: request.networks,
+            agent_network: plan.agent_network,
+        };
+        Inventory { recipe, files }.serve(claim.listen(inventory::SOCKET)?);
+    }
+    loans.hand_over(api)?;
+    api.lend(VSOCK_SOCKET, claim.listen(VSOCK_SOCKET)?.as_fd())?;
 
     let (news, inbox) = mpsc::channel();
     follow(&claim, vmm.clone(), news.clone())?;
     signals.send_to(news.clone());
-    api.act(ActionType::InstanceStart)?;
+    start(
+        api,
+        VmConfig {
+            network_interfaces: machine::interfaces(&vmm),
+            ..config
+        },
+        restore,
+    )?;
     if job.is_none() {
         take_keyboard(&serial, name, supervision.quiet, news.clone());
     }
@@ -92,13 +119,28 @@ pub fn run(mut options: Options) -> Result<u8> {
             .grace_period
             .or(plan.grace_period)
             .unwrap_or(DEFAULT_GRACE),
-        network: plan.agent_network.then(|| guest::network_settings(&vmm)),
+        guest: GuestSetup {
+            network: guest::network_settings(&vmm),
+            sets_network_at_boot: plan.agent_network,
+            is_clone: matches!(plan.boot, Boot::Snapshot { .. }),
+        },
         keeps_disks: plan.disks.iter().any(Disk::is_kept),
-        resets_on_panic: matches!(plan.boot, Boot::Kernel { .. }),
+        resets_on_panic,
         is_quiet: supervision.quiet,
     };
     drop(plan);
     Supervisor::new(claim.vm.clone(), vmm, serial, settings, job, news).run(&inbox)
+}
+
+fn start(api: &Api, config: VmConfig, restore: Option<Restore>) -> Result<()> {
+    let Some(restore) = restore else {
+        api.put("/vm/config", &config)?;
+        return api.act(ActionType::InstanceStart);
+    };
+    restore.start(api, config.network_interfaces)?;
+    let api = api.clone();
+    thread::spawn(move || guest::find_agent_of_clone(&api));
+    Ok(())
 }
 
 /// Whether the guest should have the pod's address. In a container outside Kubernetes that takes

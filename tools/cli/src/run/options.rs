@@ -9,9 +9,9 @@ use launcher::NetworkRequest;
 use manifest::{VOLUMES_FOLDER, Volumes};
 
 use super::disk::{Disk, Source};
-use super::kubevirt;
-use super::plan::{Boot, Plan};
+use super::plan::{Boot, Kernel, Plan};
 use super::seed::{CloudInit, SeedFormat};
+use super::{clone, kubevirt};
 use crate::{registry, session, units};
 
 const AFTER_HELP: &str = "\
@@ -46,6 +46,11 @@ pub struct Options {
     /// Where the manifest's volumes are
     #[arg(long, value_name = "DIR", default_value = VOLUMES_FOLDER, requires = "manifest")]
     volumes: PathBuf,
+    /// Start a clone of what `husk snapshot` saved; its changes to the disks are thrown away
+    #[arg(long, value_name = "DIR", conflicts_with_all = [
+        "manifest", "kernel", "firmware", "disks", "cpus", "memory", "uuid", "serial_number", "CloudInitFlags",
+    ])]
+    from_snapshot: Option<PathBuf>,
     /// The VM's name, for the other commands [default: from its disk or root folder]
     #[arg(long, short, env = "HUSK_NAME", value_parser = registry::parse_name)]
     name: Option<String>,
@@ -174,14 +179,17 @@ impl Options {
         );
         let flags = &mut self.machine;
         let mut plan = match (&self.manifest, flags.kernel.take()) {
+            _ if let Some(folder) = self.from_snapshot.take() => {
+                clone::plan(folder, &flags.networks)?
+            }
             (Some(path), _) => kubevirt::plan(path, &Volumes(self.volumes.clone()))?,
-            (None, Some(kernel)) => Plan::new(Boot::Kernel {
+            (None, Some(kernel)) => Plan::new(Boot::Kernel(Kernel {
                 kernel,
                 initrd: flags.initrd.take(),
                 arguments: flags.append.join(" "),
                 rootfs: flags.rootfs.take(),
                 modules: flags.modules.take(),
-            }),
+            })),
             (None, None) if flags.disks.is_empty() => {
                 bail!("there is nothing to boot: give --disk, --kernel or a manifest")
             }

@@ -7,6 +7,7 @@ use launcher::{Binding, NetworkRequest};
 use uuid::Uuid;
 
 use super::disk::Disk;
+use crate::snapshot::Index;
 
 /// Changing this would make cloud-init take every existing VM for a new one.
 const UUID_NAMESPACE: Uuid = Uuid::from_u128(0x6875736b_7a1c_4e0b_9d52_3f8e61c0b7a4);
@@ -32,15 +33,21 @@ pub struct Plan {
 }
 
 pub enum Boot {
+    Snapshot {
+        folder: PathBuf,
+        index: Box<Index>,
+    },
     /// The installed one, if no file is named.
     Firmware(Option<PathBuf>),
-    Kernel {
-        kernel: PathBuf,
-        initrd: Option<PathBuf>,
-        arguments: String,
-        rootfs: Option<PathBuf>,
-        modules: Option<PathBuf>,
-    },
+    Kernel(Kernel),
+}
+
+pub struct Kernel {
+    pub kernel: PathBuf,
+    pub initrd: Option<PathBuf>,
+    pub arguments: String,
+    pub rootfs: Option<PathBuf>,
+    pub modules: Option<PathBuf>,
 }
 
 impl Plan {
@@ -56,12 +63,12 @@ impl Plan {
             serial_number: None,
             agent_network: matches!(
                 boot,
-                Boot::Kernel {
+                Boot::Kernel(Kernel {
                     rootfs: Some(_),
                     ..
-                }
+                })
             ),
-            first_disk_is_root: matches!(boot, Boot::Kernel { rootfs: None, .. }),
+            first_disk_is_root: matches!(boot, Boot::Kernel(Kernel { rootfs: None, .. })),
             boot,
             rng: true,
             disks: Vec::new(),
@@ -73,10 +80,11 @@ impl Plan {
     /// The file or folder that makes this VM the one it is.
     fn subject(&self) -> Option<&Path> {
         match &self.boot {
-            Boot::Kernel {
+            Boot::Kernel(Kernel {
                 rootfs: Some(folder),
                 ..
-            } => Some(folder),
+            }) => Some(folder),
+            Boot::Snapshot { folder, .. } => Some(folder),
             _ => self.disks.iter().find_map(Disk::subject),
         }
     }

@@ -10,21 +10,23 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow};
 use protocol::Exit;
 use protocol::api::ExecRequest;
-use protocol::network::NetworkSettings;
 use rustix::process::Signal;
 use signal_hook::consts::{SIGINT, SIGQUIT};
 use spec::{ActionType, EventKind, ExitReason};
 
+use super::guest::GuestSetup;
 use super::serial::Serial;
-use super::{guest, signals};
+use super::signals;
 use crate::api::Api;
 use crate::registry::Vm;
 use crate::session::{self, Remote, Session};
-use crate::shutdown;
 use crate::terminal::{self, complain};
+use crate::{shutdown, sys};
 
 /// How long a VMM may take to flush its disks and end, before it is killed.
 const FLUSH: Duration = Duration::from_secs(30);
+/// After this long without news, there may be none for days.
+const SETTLED: Duration = Duration::from_secs(1);
 /// Enough of the console to hold a kernel's panic.
 const LAST_LINES: usize = 30;
 
@@ -62,8 +64,7 @@ enum Due {
 
 pub struct Settings {
     pub grace_period: Duration,
-    /// To apply at each boot, when the agent is up.
-    pub network: Option<NetworkSettings>,
+    pub guest: GuestSetup,
     /// Without such a disk nothing is lost by stopping at once when the command has ended.
     pub keeps_disks: bool,
     /// The kernel was told to reset when it panics.
@@ -115,13 +116,7 @@ impl Supervisor {
     /// Gives the exit status of `husk run`.
     pub fn run(mut self, inbox: &Receiver<News>) -> Result<u8> {
         let status = loop {
-            let news = match self.deadline {
-                Some((time, _)) => inbox
-                    .recv_timeout(time.saturating_duration_since(Instant::now()))
-                    .ok(),
-                None => Some(inbox.recv()?),
-            };
-            match news {
+            match self.next(inbox) {
                 None => self.on_deadline(),
                 Some(News::Signal(signal)) => self.on_signal(signal),
                 Some(News::Event(event)) => self.on_event(event),
@@ -143,6 +138,19 @@ impl Supervisor {
         self.serial.drain();
         terminal::restore();
         self.conclude(status)
+    }
+
+    /// Gives `None` at the deadline.
+    fn next(&self, inbox: &Receiver<News>) -> Option<News> {
+        if let Some((time, _)) = self.deadline {
+            return inbox
+                .recv_timeout(time.saturating_duration_since(Instant::now()))
+                .ok();
+        }
+        inbox.recv_timeout(SETTLED).ok().or_else(|| {
+            sys::release_unused_memory();
+            inbox.recv().ok()
+        })
     }
 
     fn say(&self, message: impl std::fmt::Display) {
@@ -252,7 +260,7 @@ impl Supervisor {
                 self.stop_now(ExitReason::Panic, String::new());
             }
             EventKind::Rebooted => {
-                self.is_greeted = false;
+                (self.is_greeted, self.settings.guest.is_clone) = (false, false);
                 self.say(format_args!("{name} is rebooting"));
             }
             EventKind::Exited {
@@ -269,12 +277,12 @@ impl Supervisor {
         }
     }
 
-    /// Sets the network up and starts the command, on a thread, since the agent may be slow.
+    /// Sets the guest up and starts the command, on a thread, since the agent may be slow.
     fn greet(&mut self) {
         self.is_greeted = true;
-        let (api, network, news) = (
+        let (api, guest, news) = (
             self.vm.api.clone(),
-            self.settings.network.clone(),
+            self.settings.guest.clone(),
             self.news.clone(),
         );
         let job = match std::mem::replace(&mut self.command, Command::None) {
@@ -288,7 +296,7 @@ impl Supervisor {
             }
         };
         thread::spawn(move || {
-            let prepared = network.map_or(Ok(()), |network| guest::set_network(&api, &network));
+            let prepared = guest.apply(&api);
             match job {
                 Some(job) => drop(news.send(News::CommandEnded(
                     prepared.and_then(|()| job.run(&api, &news)),
