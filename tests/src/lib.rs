@@ -3,6 +3,7 @@
 mod api;
 mod cgroup;
 mod files;
+mod husk;
 mod netns;
 mod pod;
 mod process;
@@ -14,6 +15,7 @@ use std::time::{Duration, Instant};
 pub use api::{Api, Response};
 pub use cgroup::Cgroup;
 pub use files::{fixture, program, random_bytes, scratch, test_guest};
+pub use husk::{Husk, Outcome, Terminal};
 pub use netns::Netns;
 pub use pod::{Pod, ProcessStatus};
 pub use process::{Process, run, shell};

@@ -1,9 +1,12 @@
 //! Tests that run on any KVM.
 
+mod clones;
 mod consent;
 mod devices;
 mod jailer;
+mod lifecycle;
 mod machine;
 mod pod;
 mod pod_network;
+mod run_disks;
 mod stand_in;

@@ -1,0 +1,73 @@
+//! A Debian cloud image with nothing of Husk's in it, from compressed qcow2, in a pod.
+
+use husk_tests::*;
+use rustix::process::Signal;
+
+const USER_DATA: &str = "\
+#cloud-config
+# Caf\u{e9}, with a Windows line end:\r
+runcmd:
+  - mkdir -p /run/cluster-api
+  - echo success >/run/cluster-api/bootstrap-success.complete
+";
+
+/// Boots with one kind of seed, and checks all that a user relies on.
+fn boots_and_shuts_down(seed: &str) {
+    let husk = Husk::with(&["cloud-image"]);
+    std::fs::write(husk.path("cloud.yaml"), USER_DATA).unwrap();
+    // The copy can be written, so only Husk keeps it as it is.
+    husk.run("cp $FIXTURES/cloud-image/disk.qcow2 debian.qcow2; chmod u+w debian.qcow2; ssh-keygen -qt ed25519 -N '' -f key");
+    let (node, netns) = (Netns::new(), Netns::new());
+    node.shell(&format!(
+        "ip link add pod type veth peer eth0 netns {}; ip link set pod up; ip address add 10.9.0.1/24 dev pod",
+        netns.path().display()
+    ));
+    netns.shell("ip link set eth0 up; ip address add 10.9.0.7/24 dev eth0; ip route add default via 10.9.0.1");
+    let mut command = husk.command(&format!(
+        "exec husk run --disk debian.qcow2,size=8G --memory 512M --user-data cloud.yaml --ssh-key key.pub \
+         --seed {seed} --hostname web --serial-number S-1 --grace-period 10m"
+    ));
+    let mut pod = Pod::run(netns, command.env("KUBERNETES_SERVICE_HOST", "10.9.0.1"));
+    pod.process.stdout.expect("GRUB");
+
+    let sentinel =
+        "husk probe --file /run/cluster-api/bootstrap-success.complete --equals success --wait 4m";
+    assert!(
+        (0..4).any(|_| husk.attempt(sentinel).code == 0),
+        "the user data did not run"
+    );
+    assert_eq!(
+        husk.attempt("husk cp :/var/lib/cloud/instance/user-data.txt -")
+            .stdout,
+        USER_DATA
+    );
+    let ssh = "ssh -F none -i key -o BatchMode=yes -o StrictHostKeyChecking=no -o UserKnownHostsFile=known debian@10.9.0.7";
+    let facts = "'uname -n; cat /sys/block/vda/size; ip -4 -o address show scope global'";
+    let answer = wait_for("sshd", || {
+        Some(node.enter(|| husk.attempt(&format!("{ssh} {facts}")))).filter(|ssh| ssh.code == 0)
+    });
+    assert!(answer.stdout.starts_with("web\n16777216\n"), "{answer:#?}");
+    assert!(
+        answer.stdout.contains("10.9.0.7/24") && answer.stdout.contains("dynamic"),
+        "{answer:#?}"
+    );
+    let identity = husk.run("husk exec cat /sys/class/dmi/id/product_serial /sys/class/dmi/id/product_uuid /var/lib/cloud/data/instance-id");
+    let identity: Vec<_> = identity.lines().collect();
+    assert_eq!((identity[0], identity[1]), ("S-1", identity[2]));
+
+    ProcessStatus(pod.pid).signal(Signal::TERM);
+    pod.process.stdout.expect("reboot: Power down");
+    assert_eq!(pod.process.exit_code(), 0);
+    husk.run("cmp debian.qcow2 $FIXTURES/cloud-image/disk.qcow2");
+    husk.assert_nothing_is_left();
+}
+
+#[test]
+fn with_a_nocloud_seed() {
+    boots_and_shuts_down("nocloud");
+}
+
+#[test]
+fn with_a_config_drive() {
+    boots_and_shuts_down("configdrive");
+}

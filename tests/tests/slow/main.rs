@@ -1,0 +1,3 @@
+//! Tests that take minutes: `tools/dev test --all`.
+
+mod cloud_image;
