@@ -1,0 +1,222 @@
+//! A regular file or a block device, which is also a raw disk.
+
+use std::fs::File;
+use std::io::{self, Seek, SeekFrom};
+use std::ops::Range;
+use std::os::unix::fs::FileTypeExt;
+use std::sync::RwLock;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use rustix::fs::{AtFlags, FallocateFlags, OFlags, StatxFlags};
+use rustix::io::Errno;
+
+use super::{Disk, fill_with_zeroes};
+use crate::Buffers;
+
+const BOUNCE_LEN: u64 = 256 << 10;
+
+pub struct HostFile {
+    file: File,
+    size: u64,
+    /// What direct I/O needs of offsets, lengths and addresses; 1 without it.
+    alignment: u64,
+    /// Held exclusively while a write reads and rewrites its neighbours in a block.
+    neighbours: RwLock<()>,
+    /// Linux drops the pages that it failed to write, so a later success would be a lie.
+    flush_failed: AtomicBool,
+}
+
+impl HostFile {
+    pub(super) fn new(mut file: File, direct: bool) -> io::Result<Self> {
+        let kind = file.metadata()?.file_type();
+        if !kind.is_file() && !kind.is_block_device() {
+            return Err(io::Error::other(
+                "it is neither a regular file nor a block device",
+            ));
+        }
+        let mut flags = rustix::fs::fcntl_getfl(&file)?;
+        flags.set(OFlags::DIRECT, direct);
+        rustix::fs::fcntl_setfl(&file, flags)
+            .map_err(|_| io::Error::other("its file system has no direct I/O"))?;
+        Ok(Self {
+            size: file.seek(SeekFrom::End(0))?,
+            alignment: if direct { direct_alignment(&file) } else { 1 },
+            file,
+            neighbours: RwLock::default(),
+            flush_failed: false.into(),
+        })
+    }
+
+    pub(super) fn into_raw_disk(self, writable: bool) -> io::Result<Self> {
+        if writable && !self.size.is_multiple_of(self.alignment) {
+            let need = format!(
+                "direct I/O needs its size to be a multiple of {}",
+                self.alignment
+            );
+            return Err(io::Error::other(need));
+        }
+        Ok(self)
+    }
+
+    pub fn file(&self) -> &File {
+        &self.file
+    }
+
+    pub fn is_direct(&self) -> bool {
+        self.alignment > 1
+    }
+
+    /// Whether the request can go to `file` as it is.
+    pub fn accepts(&self, offset: u64, buffers: &Buffers<'_>) -> bool {
+        !self.is_direct()
+            || (offset.is_multiple_of(self.alignment)
+                && buffers.is_aligned(self.alignment as usize))
+    }
+
+    /// Whether a sector shares its block with others, so that all writes must come through `write`.
+    pub fn has_large_blocks(&self) -> bool {
+        self.alignment > super::SECTOR
+    }
+
+    /// What lies past the end of the file reads as zeroes.
+    fn read_fully(&self, offset: u64, target: &Buffers<'_>) -> io::Result<()> {
+        let mut done = 0;
+        while done < target.len() {
+            let rest = target.slice(done..target.len());
+            let read = rest.fill_from(&self.file, Some(offset + done as u64), 0)?;
+            done += read;
+            if read == 0 || !(done as u64).is_multiple_of(self.alignment) {
+                target.slice(done..target.len()).zero();
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn write_fully(&self, offset: u64, source: &Buffers<'_>) -> io::Result<()> {
+        let mut done = 0;
+        while done < source.len() {
+            match source
+                .slice(done..source.len())
+                .write_to(&self.file, Some(offset + done as u64))?
+            {
+                0 => return Err(io::ErrorKind::WriteZero.into()),
+                written => done += written,
+            }
+        }
+        Ok(())
+    }
+
+    /// Covers a request with aligned spans of a bounce buffer. `step` gets the span's offset in the
+    /// file, the span, the part of it that was asked for, and that part's offset in the request.
+    fn bounce(
+        &self,
+        offset: u64,
+        len: usize,
+        step: impl Fn(u64, &mut [u8], Range<usize>, usize) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let end = offset + len as u64;
+        let (first, last) = (
+            offset - offset % self.alignment,
+            end.next_multiple_of(self.alignment),
+        );
+        let mut memory = vec![0; ((last - first).min(BOUNCE_LEN) + self.alignment) as usize];
+        let skip = memory.as_ptr().align_offset(self.alignment as usize);
+        (first..last)
+            .step_by(BOUNCE_LEN as usize)
+            .try_for_each(|start| {
+                let span = &mut memory[skip..][..(last - start).min(BOUNCE_LEN) as usize];
+                let (from, to) = (offset.max(start), end.min(start + BOUNCE_LEN));
+                step(
+                    start,
+                    span,
+                    (from - start) as usize..(to - start) as usize,
+                    (from - offset) as usize,
+                )
+            })
+    }
+
+    /// Returns whether the file system or device could do it.
+    fn fallocate(&self, mode: FallocateFlags, offset: u64, len: u64) -> io::Result<bool> {
+        let _alone = self.has_large_blocks().then(|| self.neighbours.write());
+        match rustix::fs::fallocate(&self.file, mode | FallocateFlags::KEEP_SIZE, offset, len) {
+            Ok(()) => Ok(true),
+            Err(Errno::OPNOTSUPP | Errno::INVAL) => Ok(false),
+            Err(error) => Err(error.into()),
+        }
+    }
+}
+
+fn direct_alignment(file: &File) -> u64 {
+    rustix::fs::statx(file, c"", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN)
+        .map(|stat| stat.stx_dio_offset_align.max(stat.stx_dio_mem_align).into())
+        .ok()
+        .filter(|alignment| *alignment >= super::SECTOR)
+        // Right for every device, if slower than need be for some.
+        .unwrap_or(4096)
+}
+
+impl Disk for HostFile {
+    fn size(&self) -> u64 {
+        self.size
+    }
+
+    fn read(&self, offset: u64, target: &Buffers<'_>) -> io::Result<()> {
+        if self.accepts(offset, target) {
+            return self.read_fully(offset, target);
+        }
+        self.bounce(offset, target.len(), |start, span, wanted, position| {
+            self.read_fully(start, &(&mut *span).into())?;
+            target.write(position, &span[wanted]);
+            Ok(())
+        })
+    }
+
+    fn write(&self, offset: u64, source: &Buffers<'_>) -> io::Result<()> {
+        if self.accepts(offset, source) {
+            let _shared = self.is_direct().then(|| self.neighbours.read());
+            return self.write_fully(offset, source);
+        }
+        let _alone = self.neighbours.write();
+        self.bounce(offset, source.len(), |start, span, wanted, position| {
+            if wanted.len() < span.len() {
+                self.read_fully(start, &(&mut *span).into())?;
+            }
+            source.read(position, &mut span[wanted]);
+            self.write_fully(start, &span.into())
+        })
+    }
+
+    fn flush(&self) -> io::Result<()> {
+        if self.flush_failed.load(Ordering::SeqCst) {
+            return Err(io::Error::other(
+                "an earlier flush failed, so writes may have been lost",
+            ));
+        }
+        self.file
+            .sync_data()
+            .inspect_err(|_| self.flush_failed.store(true, Ordering::SeqCst))
+    }
+
+    fn discard(&self, offset: u64, len: u64) -> io::Result<()> {
+        self.fallocate(FallocateFlags::PUNCH_HOLE, offset, len)
+            .map(drop)
+    }
+
+    fn write_zeroes(&self, offset: u64, len: u64, may_free: bool) -> io::Result<()> {
+        let mode = if may_free {
+            FallocateFlags::PUNCH_HOLE
+        } else {
+            FallocateFlags::ZERO_RANGE
+        };
+        if self.fallocate(mode, offset, len)? {
+            Ok(())
+        } else {
+            fill_with_zeroes(self, offset, len)
+        }
+    }
+
+    fn as_raw(&self) -> Option<&HostFile> {
+        Some(self)
+    }
+}

@@ -1,0 +1,17 @@
+//! The devices of a PC that sit at fixed I/O ports.
+
+mod firmware_log;
+mod fw_cfg;
+mod i8042;
+mod power;
+mod rtc;
+mod serial;
+mod terminal;
+
+pub use firmware_log::FirmwareLog;
+pub use fw_cfg::{FwCfg, FwCfgState};
+pub use i8042::{I8042, I8042State};
+pub use power::{AcpiEvent, Power, PowerState, PvPanic};
+pub use rtc::{Rtc, RtcState};
+pub use serial::{Serial, SerialState};
+pub use terminal::Terminal;

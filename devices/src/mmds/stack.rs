@@ -1,0 +1,216 @@
+//! The service's own little host on the guest's link: ARP, IPv4 and TCP, by smoltcp.
+
+use std::collections::VecDeque;
+use std::net::Ipv4Addr;
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use smoltcp::iface::{Config, Interface, SocketHandle, SocketSet};
+use smoltcp::phy::{self, Checksum, DeviceCapabilities, Medium};
+use smoltcp::socket::tcp;
+use smoltcp::time::{Duration, Instant as Tick};
+use smoltcp::wire::{EthernetAddress, IpCidr};
+
+use super::Store;
+use super::service::{MAX_REQUEST_LEN, Service};
+use crate::Buffers;
+use crate::backlog::Backlog;
+
+const DEFAULT_ADDRESS: Ipv4Addr = Ipv4Addr::new(169, 254, 169, 254);
+const MAC: EthernetAddress = EthernetAddress([0x06, 0x01, 0x23, 0x45, 0x67, 0x01]);
+const FRAME_LEN: usize = 1514;
+const MAX_CONNECTIONS: usize = 32;
+const MAX_QUEUED_FRAMES: usize = 64;
+const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
+
+struct Connection {
+    handle: SocketHandle,
+    request: Vec<u8>,
+    answer: Backlog,
+    closing: bool,
+}
+
+pub struct Stack {
+    address: Ipv4Addr,
+    epoch: Instant,
+    link: Link,
+    interface: Interface,
+    sockets: SocketSet<'static>,
+    connections: Vec<Connection>,
+    service: Service,
+    next_poll: Option<Instant>,
+}
+
+impl Stack {
+    pub fn new(store: Arc<Mutex<Store>>, config: &spec::MmdsConfig) -> Self {
+        let (address, mut link) = (
+            config.ipv4_address.unwrap_or(DEFAULT_ADDRESS),
+            Link::default(),
+        );
+        let mut interface = Interface::new(Config::new(MAC.into()), &mut link, Tick::ZERO);
+        // With a prefix of zero the guest is a neighbour, whatever its address.
+        interface.update_ip_addrs(|addresses| addresses.extend([IpCidr::new(address.into(), 0)]));
+        Self {
+            address,
+            epoch: Instant::now(),
+            link,
+            interface,
+            sockets: SocketSet::new(Vec::new()),
+            connections: Vec::new(),
+            service: Service::new(store, config),
+            next_poll: None,
+        }
+    }
+
+    /// Takes a frame from the guest if it is for the service, and says whether it was.
+    pub(crate) fn intercept(&mut self, frame: &Buffers<'_>) -> bool {
+        let target = match frame.read_value::<[u8; 2]>(12) {
+            Some([0x08, 0x00]) => frame.read_value(30),
+            Some([0x08, 0x06]) => frame.read_value(38),
+            _ => None,
+        };
+        if target != Some(self.address.octets()) {
+            return false;
+        }
+        self.link.received = Some(frame.to_vec(FRAME_LEN + MAX_REQUEST_LEN));
+        self.poll();
+        self.link.received = None;
+        true
+    }
+
+    /// The next frame for the guest.
+    pub(crate) fn next_frame(&mut self) -> Option<Vec<u8>> {
+        if self.link.sent.is_empty() && self.next_poll.is_some_and(|due| due <= Instant::now()) {
+            self.poll();
+        }
+        self.link.sent.pop_front()
+    }
+
+    pub(crate) fn deadline(&self) -> Option<Instant> {
+        self.next_poll
+    }
+
+    fn poll(&mut self) {
+        let now = Tick::from_micros(self.epoch.elapsed().as_micros() as i64);
+        self.listen();
+        self.interface.poll(now, &mut self.link, &mut self.sockets);
+        for connection in &mut self.connections {
+            connection.serve(self.sockets.get_mut(connection.handle), &mut self.service);
+        }
+        self.interface.poll(now, &mut self.link, &mut self.sockets);
+        let delay = self.interface.poll_delay(now, &self.sockets);
+        self.next_poll = delay.map(|delay| Instant::now() + std::time::Duration::from(delay));
+    }
+
+    /// Drops finished connections, and keeps one socket listening while there is room.
+    fn listen(&mut self) {
+        self.connections.retain(|connection| {
+            let open = self.sockets.get::<tcp::Socket>(connection.handle).is_open();
+            if !open {
+                self.sockets.remove(connection.handle);
+            }
+            open
+        });
+        let listens = |connection: &Connection| {
+            self.sockets
+                .get::<tcp::Socket>(connection.handle)
+                .is_listening()
+        };
+        if self.connections.len() < MAX_CONNECTIONS && !self.connections.iter().any(listens) {
+            let buffer = || tcp::SocketBuffer::new(vec![0; MAX_REQUEST_LEN]);
+            let mut socket = tcp::Socket::new(buffer(), buffer());
+            socket.listen(80).expect("the socket is new");
+            socket.set_timeout(Some(IDLE_TIMEOUT));
+            socket.set_nagle_enabled(false);
+            // What a router in the guest would pass on dies there.
+            socket.set_hop_limit(Some(1));
+            let (handle, answer) = (self.sockets.add(socket), Backlog::default());
+            self.connections.push(Connection {
+                handle,
+                request: Vec::new(),
+                answer,
+                closing: false,
+            });
+        }
+    }
+}
+
+impl Connection {
+    fn serve(&mut self, socket: &mut tcp::Socket<'_>, service: &mut Service) {
+        if !socket.may_send() {
+            return;
+        }
+        loop {
+            let _ = self.answer.flush(|bytes| match socket.send_slice(bytes) {
+                Ok(sent @ 1..) => Ok(sent),
+                _ => Err(std::io::ErrorKind::WouldBlock.into()),
+            });
+            if !self.answer.is_empty() {
+                return;
+            }
+            if self.closing {
+                return socket.close();
+            }
+            let mut chunk = [0; MAX_REQUEST_LEN];
+            let len = socket
+                .recv_slice(&mut chunk[self.request.len()..])
+                .unwrap_or(0);
+            self.request.extend(&chunk[self.request.len()..][..len]);
+            match service.answer(&self.request) {
+                Some(answer) => {
+                    self.answer.push(&answer.bytes);
+                    self.request.drain(..answer.consumed.unwrap_or(0));
+                    self.closing = answer.consumed.is_none();
+                }
+                None if socket.may_recv() => return,
+                None => self.closing = true,
+            }
+        }
+    }
+}
+
+#[derive(Default)]
+struct Link {
+    received: Option<Vec<u8>>,
+    sent: VecDeque<Vec<u8>>,
+}
+
+struct Received(Vec<u8>);
+struct Outlet<'a>(&'a mut VecDeque<Vec<u8>>);
+
+impl phy::Device for Link {
+    type RxToken<'a> = Received;
+    type TxToken<'a> = Outlet<'a>;
+
+    fn receive(&mut self, now: Tick) -> Option<(Received, Outlet<'_>)> {
+        self.received.take().map(Received).zip(self.transmit(now))
+    }
+
+    fn transmit(&mut self, _: Tick) -> Option<Outlet<'_>> {
+        (self.sent.len() < MAX_QUEUED_FRAMES).then_some(Outlet(&mut self.sent))
+    }
+
+    fn capabilities(&self) -> DeviceCapabilities {
+        let mut capabilities = DeviceCapabilities::default();
+        capabilities.medium = Medium::Ethernet;
+        capabilities.max_transmission_unit = FRAME_LEN;
+        // A guest with checksum offload leaves that work to the device.
+        capabilities.checksum.tcp = Checksum::Tx;
+        capabilities
+    }
+}
+
+impl phy::RxToken for Received {
+    fn consume<R, F: FnOnce(&[u8]) -> R>(self, read: F) -> R {
+        read(&self.0)
+    }
+}
+
+impl phy::TxToken for Outlet<'_> {
+    fn consume<R, F: FnOnce(&mut [u8]) -> R>(self, len: usize, fill: F) -> R {
+        let mut frame = vec![0; len];
+        let result = fill(&mut frame);
+        self.0.push_back(frame);
+        result
+    }
+}

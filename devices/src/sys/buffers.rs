@@ -1,0 +1,260 @@
+//! Scattered memory that system calls read and write in place.
+
+use std::io;
+use std::marker::PhantomData;
+use std::ops::Range;
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::Arc;
+
+use libc::iovec;
+use smallvec::SmallVec;
+use vm_memory::bitmap::Bitmap;
+use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
+
+use crate::GuestRam;
+
+/// The most segments that one system call takes.
+const IOV_MAX: usize = 1024;
+
+/// A list of memory segments, seen as one run of bytes.
+///
+/// Every segment is writable memory that outlives the value: either `ram` keeps it mapped, or it is
+/// borrowed for `'a`. No reference into a segment is ever made, as the guest may change it at will.
+#[derive(Default)]
+pub struct Buffers<'a> {
+    segments: SmallVec<[iovec; 2]>,
+    len: usize,
+    ram: Option<Arc<GuestRam>>,
+    borrowed: PhantomData<&'a ()>,
+}
+
+// SAFETY: The segments are plain memory, tied to no thread.
+unsafe impl Send for Buffers<'_> {}
+
+impl<'a> From<&'a mut [u8]> for Buffers<'a> {
+    fn from(bytes: &'a mut [u8]) -> Self {
+        let mut buffers = Self::default();
+        buffers.push(bytes.as_mut_ptr(), bytes.len());
+        buffers
+    }
+}
+
+impl<'a> Buffers<'a> {
+    pub(crate) fn in_guest(ram: Arc<GuestRam>) -> Self {
+        Self {
+            ram: Some(ram),
+            ..Self::default()
+        }
+    }
+
+    /// Adds a range of guest memory, or returns `None` if it is not all RAM.
+    pub(crate) fn push_guest(
+        &mut self,
+        start: GuestAddress,
+        len: usize,
+        dirty: bool,
+    ) -> Option<()> {
+        if len == 0 {
+            return Some(());
+        }
+        let slice = self.ram.as_ref()?.get_slice(start, len).ok()?;
+        if dirty {
+            slice.bitmap().mark_dirty(0, len);
+        }
+        let base = slice.ptr_guard_mut().as_ptr();
+        self.push(base, len);
+        Some(())
+    }
+
+    fn push(&mut self, base: *mut u8, len: usize) {
+        if len != 0 {
+            self.segments.push(iovec {
+                iov_base: base.cast(),
+                iov_len: len,
+            });
+            self.len += len;
+        }
+    }
+
+    pub(crate) fn extend(&mut self, other: &'a Buffers<'_>) {
+        self.segments.extend_from_slice(&other.segments);
+        self.len += other.len;
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    pub(crate) fn segment_count(&self) -> usize {
+        self.segments.len()
+    }
+
+    /// Where in guest memory each segment is.
+    pub(crate) fn guest_ranges(&self) -> impl Iterator<Item = (GuestAddress, usize)> {
+        self.pieces(0..self.len).filter_map(|(base, len)| {
+            self.ram.as_ref()?.iter().find_map(|region| {
+                let offset = base.addr().checked_sub(region.as_ptr().addr())?;
+                (offset < region.size())
+                    .then(|| (GuestAddress(region.start_addr().0 + offset as u64), len))
+            })
+        })
+    }
+
+    pub(super) fn iovecs(&self) -> &[iovec] {
+        &self.segments[..self.segments.len().min(IOV_MAX)]
+    }
+
+    /// The pieces of the segments that `range` covers.
+    fn pieces(&self, range: Range<usize>) -> impl Iterator<Item = (*mut u8, usize)> {
+        let mut position = 0;
+        self.segments.iter().filter_map(move |segment| {
+            let start = position;
+            position += segment.iov_len;
+            let (from, to) = (range.start.max(start), range.end.min(position));
+            let base = segment.iov_base.cast::<u8>();
+            (from < to).then(|| (base.wrapping_add(from - start), to - from))
+        })
+    }
+
+    fn cut<'b>(&self, range: Range<usize>) -> Buffers<'b> {
+        let mut part = Buffers::default();
+        self.pieces(range)
+            .for_each(|(base, len)| part.push(base, len));
+        part
+    }
+
+    /// A view of as much of `range` as there is.
+    pub(crate) fn slice(&self, range: Range<usize>) -> Buffers<'_> {
+        self.cut(range)
+    }
+
+    /// Keeps as much of `range` as there is.
+    pub(crate) fn narrow(self, range: Range<usize>) -> Self {
+        let part = self.cut(range);
+        Self {
+            ram: self.ram,
+            ..part
+        }
+    }
+
+    /// Takes the last byte off, if there is one.
+    pub(crate) fn split_last_byte(&mut self) -> Option<Self> {
+        let rest = self.len.checked_sub(1)?;
+        let last = Self {
+            ram: self.ram.clone(),
+            ..self.cut(rest..self.len)
+        };
+        *self = std::mem::take(self).narrow(0..rest);
+        Some(last)
+    }
+
+    /// Copies out from `offset`, and returns how many bytes there were.
+    pub(crate) fn read(&self, offset: usize, target: &mut [u8]) -> usize {
+        let mut done = 0;
+        for (base, len) in self.pieces(offset..offset + target.len()) {
+            // SAFETY: The piece is valid by the type's invariant, and the target was just sliced.
+            unsafe { base.copy_to(target[done..done + len].as_mut_ptr(), len) };
+            done += len;
+        }
+        done
+    }
+
+    /// Copies in at `offset`, and returns how many bytes fitted.
+    pub(crate) fn write(&self, offset: usize, source: &[u8]) -> usize {
+        let mut done = 0;
+        for (base, len) in self.pieces(offset..offset + source.len()) {
+            // SAFETY: The piece is valid by the type's invariant, and the source was just sliced.
+            unsafe { base.copy_from(source[done..done + len].as_ptr(), len) };
+            done += len;
+        }
+        done
+    }
+
+    pub(crate) fn read_value<T: zerocopy::FromBytes + zerocopy::IntoBytes>(
+        &self,
+        offset: usize,
+    ) -> Option<T> {
+        let mut value = T::new_zeroed();
+        (self.read(offset, value.as_mut_bytes()) == size_of::<T>()).then_some(value)
+    }
+
+    /// A copy of the first `most` bytes.
+    pub(crate) fn to_vec(&self, most: usize) -> Vec<u8> {
+        let mut bytes = vec![0; self.len.min(most)];
+        self.read(0, &mut bytes);
+        bytes
+    }
+
+    pub(crate) fn zero(&self) {
+        for (base, len) in self.pieces(0..self.len) {
+            // SAFETY: The piece is valid by the type's invariant.
+            unsafe { base.write_bytes(0, len) };
+        }
+    }
+
+    pub(crate) fn is_aligned(&self, alignment: usize) -> bool {
+        self.pieces(0..self.len)
+            .all(|(base, len)| (base.addr() | len).is_multiple_of(alignment))
+    }
+
+    /// One read from a file at `offset`, or from a stream.
+    pub(crate) fn fill_from(
+        &self,
+        file: impl AsFd,
+        offset: Option<u64>,
+        flags: i32,
+    ) -> io::Result<usize> {
+        self.transfer(libc::SYS_preadv2, file, offset, flags)
+    }
+
+    /// One write to a file at `offset`, or to a stream.
+    pub(crate) fn write_to(&self, file: impl AsFd, offset: Option<u64>) -> io::Result<usize> {
+        self.transfer(libc::SYS_pwritev2, file, offset, 0)
+    }
+
+    fn transfer(
+        &self,
+        call: libc::c_long,
+        file: impl AsFd,
+        offset: Option<u64>,
+        flags: i32,
+    ) -> io::Result<usize> {
+        let (fd, list) = (file.as_fd().as_raw_fd(), self.iovecs());
+        let offset = offset
+            .map_or(Ok(-1), i64::try_from)
+            .map_err(io::Error::other)?;
+        loop {
+            // SAFETY: Both calls touch only the segments, which are valid by the type's invariant.
+            let done =
+                unsafe { libc::syscall(call, fd, list.as_ptr(), list.len(), offset, 0, flags) };
+            match usize::try_from(done).map_err(|_| io::Error::last_os_error()) {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                result => return result,
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn copies_cross_segments_and_stop_at_the_end() {
+        let (mut first, mut second) = ([0; 3], [0; 4]);
+        let tail = Buffers::from(&mut second[..]);
+        let mut both = Buffers::from(&mut first[..]);
+        both.extend(&tail);
+        assert_eq!(both.write(1, b"abcdefgh"), 6);
+        assert_eq!(both.slice(2..5).to_vec(9), b"bcd");
+        assert_eq!(both.read_value::<u32>(4), None);
+        assert!(both.slice(9..12).is_empty());
+        drop(both);
+        drop(tail);
+        assert_eq!((&first, &second), (b"\0ab", b"cdef"));
+    }
+}

@@ -1,0 +1,156 @@
+//! Serves one queue pair from the VMM.
+
+use std::fs::File;
+use std::io;
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use event_manager::EventSet;
+use virtio_bindings::virtio_net::VIRTIO_NET_F_MRG_RXBUF;
+
+use super::receive::Receiver;
+use super::{HEADER_LEN, follow_offloads};
+use crate::lock;
+use crate::mmds::Stack;
+use crate::platform::Role;
+use crate::rate::Limiter;
+use crate::virtio::poller::Poller;
+use crate::virtio::worker::Backend;
+use crate::virtio::{Fault, Virtqueue, has_feature};
+
+/// The most frames moved one way before the other way has its turn.
+const TURN: usize = 64;
+
+/// Shared by all pairs of an interface.
+#[derive(Default)]
+pub struct Limits {
+    pub rx: Limiter,
+    pub tx: Limiter,
+}
+
+pub struct Pair {
+    tap: Arc<File>,
+    tap_readable: bool,
+    receiver: Receiver,
+    limits: Arc<Mutex<Limits>>,
+    mmds: Option<Arc<Mutex<Stack>>>,
+    deadline: Option<Instant>,
+}
+
+impl Pair {
+    pub fn new(
+        tap: Arc<File>,
+        limits: Arc<Mutex<Limits>>,
+        mmds: Option<Arc<Mutex<Stack>>>,
+    ) -> Self {
+        Self {
+            tap,
+            tap_readable: true,
+            receiver: Receiver::default(),
+            limits,
+            mmds,
+            deadline: None,
+        }
+    }
+
+    fn wake_at(&mut self, deadline: Option<Instant>) {
+        self.deadline = self.deadline.into_iter().chain(deadline).min();
+    }
+
+    fn admits(&mut self, direction: fn(&mut Limits) -> &mut Limiter) -> bool {
+        let mut limits = lock(&self.limits);
+        let limiter = direction(&mut limits);
+        let (admitted, deadline) = (limiter.admits(), limiter.deadline());
+        drop(limits);
+        self.wake_at(deadline);
+        admitted
+    }
+
+    /// Returns whether any frame went out.
+    fn transmit(&mut self, queue: &mut Virtqueue) -> Result<bool, Fault> {
+        for sent in 0..TURN {
+            let next = if self.admits(|limits| &mut limits.tx) {
+                queue.pop()?
+            } else {
+                None
+            };
+            let Some(chain) = next else {
+                return Ok(sent != 0);
+            };
+            let frame = chain.readable.slice(HEADER_LEN..usize::MAX);
+            if !self
+                .mmds
+                .as_ref()
+                .is_some_and(|mmds| lock(mmds).intercept(&frame))
+            {
+                lock(&self.limits).tx.charge(frame.len());
+                // As on a wire, a frame that is malformed or meets a dead link is simply lost.
+                if let Err(error) = chain.readable.write_to(&*self.tap, None) {
+                    log::debug!("a frame from the guest was dropped: {error}");
+                }
+            }
+            queue.complete(chain.head, 0)?;
+        }
+        queue.end_round();
+        Ok(true)
+    }
+
+    fn receive(&mut self, queue: &mut Virtqueue) -> Result<(), Fault> {
+        for _ in 0..TURN {
+            if !self.receiver.make_room(queue)? {
+                return Ok(());
+            }
+            if let Some(mmds) = self.mmds.clone() {
+                let mut mmds = lock(&mmds);
+                if let Some(frame) = mmds.next_frame() {
+                    self.receiver
+                        .hold([&[0; HEADER_LEN], frame.as_slice()].concat());
+                    continue;
+                }
+                self.wake_at(mmds.deadline());
+            }
+            if !self.tap_readable || !self.admits(|limits| &mut limits.rx) {
+                return Ok(());
+            }
+            match self.receiver.read(&self.tap, queue)? {
+                Some(len) => lock(&self.limits).rx.charge(len.saturating_sub(HEADER_LEN)),
+                None => self.tap_readable = false,
+            }
+        }
+        queue.end_round();
+        Ok(())
+    }
+}
+
+impl Backend for Pair {
+    const ROLE: Role = Role::Net;
+
+    fn prepare(&mut self, poller: &mut Poller) -> io::Result<()> {
+        poller.watch(&*self.tap, 0, EventSet::IN)
+    }
+
+    fn host_event(&mut self, _: u32, _: EventSet, _: &mut Poller) {
+        self.tap_readable = true;
+    }
+
+    fn start(&mut self, features: u64, _: &mut [Virtqueue]) -> Result<(), Fault> {
+        self.receiver.mergeable = has_feature(features, VIRTIO_NET_F_MRG_RXBUF);
+        Ok(follow_offloads(&self.tap, features)?)
+    }
+
+    fn process(&mut self, queues: &mut [Virtqueue], _: &mut Poller) -> Result<(), Fault> {
+        self.deadline = None;
+        // The host often answers within the write, so look before epoll says so.
+        self.tap_readable |= self.transmit(&mut queues[1])?;
+        self.receive(&mut queues[0])
+    }
+
+    fn stop(&mut self, queues: &mut [Virtqueue]) -> Result<(), Fault> {
+        self.receiver.stop(&mut queues[0]);
+        Ok(())
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        self.deadline
+    }
+}

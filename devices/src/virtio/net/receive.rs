@@ -1,0 +1,133 @@
+//! Fits frames into the guest's receive buffers.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io;
+
+use super::HEADER_LEN;
+use crate::Buffers;
+use crate::virtio::queue::Chain;
+use crate::virtio::{Fault, Virtqueue};
+
+/// The largest frame that a tap sends: a full IP packet behind Ethernet and VLAN headers.
+const LARGEST_FRAME: usize = HEADER_LEN + 18 + 65_535;
+const BUFFER_COUNT_OFFSET: usize = 10;
+/// Leaves room for the overflow buffer in one system call.
+const MAX_SEGMENTS: usize = 1023;
+
+#[derive(Default)]
+pub struct Receiver {
+    /// A frame may spread over several chains.
+    pub mergeable: bool,
+    /// Chains taken ahead, as a frame's size is known only once it has been read.
+    chains: VecDeque<Chain>,
+    capacity: usize,
+    segments: usize,
+    /// Catches the end of a frame that the chains cannot hold.
+    overflow: Vec<u8>,
+    /// A frame that waits for more buffers.
+    held: Option<Vec<u8>>,
+}
+
+impl Receiver {
+    /// Delivers a frame that was held, and says whether there is room for another.
+    pub fn make_room(&mut self, queue: &mut Virtqueue) -> Result<bool, Fault> {
+        loop {
+            let exhausted = self.take_chains(queue)?;
+            let Some(frame) = &self.held else {
+                return Ok(!self.chains.is_empty());
+            };
+            if frame.len() <= self.capacity {
+                let len = self.buffers().write(0, frame);
+                self.deliver(len, queue)?;
+            } else if exhausted && !queue.is_fully_taken() {
+                return Ok(false);
+            }
+            // Either it was delivered, or it can never fit.
+            self.held = None;
+        }
+    }
+
+    /// Takes a whole frame, header included, for the next `make_room`.
+    pub fn hold(&mut self, frame: Vec<u8>) {
+        self.held = Some(frame);
+    }
+
+    /// Moves one frame from the tap and returns its length, or `None` if there is no frame.
+    pub fn read(&mut self, tap: &File, queue: &mut Virtqueue) -> Result<Option<usize>, Fault> {
+        let mut overflow = std::mem::take(&mut self.overflow);
+        if self.capacity < LARGEST_FRAME && overflow.is_empty() {
+            overflow = vec![0; LARGEST_FRAME];
+        }
+        let read = {
+            let (spare, mut buffers) = (Buffers::from(overflow.as_mut_slice()), self.buffers());
+            buffers.extend(&spare);
+            let read = buffers.fill_from(tap, None, 0);
+            read.map(|len| (len, (len > self.capacity).then(|| buffers.to_vec(len))))
+        };
+        self.overflow = overflow;
+        match read {
+            Ok((len, None)) => self.deliver(len, queue).map(|()| Some(len)),
+            Ok((len, frame)) => {
+                self.held = frame;
+                Ok(Some(len))
+            }
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(None),
+            Err(error) => Err(io::Error::other(format!("cannot read the tap: {error}")).into()),
+        }
+    }
+
+    pub fn stop(&mut self, queue: &mut Virtqueue) {
+        queue.put_back(self.chains.len());
+        *self = Self::default();
+    }
+
+    /// Returns whether it wanted more than the queue had.
+    fn take_chains(&mut self, queue: &mut Virtqueue) -> Result<bool, Fault> {
+        while self.chains.is_empty()
+            || (self.mergeable && self.capacity < LARGEST_FRAME && self.segments < MAX_SEGMENTS / 2)
+        {
+            let Some(chain) = queue.pop()? else {
+                return Ok(true);
+            };
+            if chain.writable.len() < HEADER_LEN
+                || chain.writable.segment_count() > MAX_SEGMENTS / 2
+            {
+                return Err(Fault::guest(
+                    "a receive buffer is too small, or in too many pieces",
+                ));
+            }
+            self.capacity += chain.writable.len();
+            self.segments += chain.writable.segment_count();
+            self.chains.push_back(chain);
+        }
+        Ok(false)
+    }
+
+    fn buffers(&self) -> Buffers<'_> {
+        let mut all = Buffers::default();
+        self.chains
+            .iter()
+            .for_each(|chain| all.extend(&chain.writable));
+        all
+    }
+
+    /// Completes the chains that a frame of `len` bytes has filled.
+    fn deliver(&mut self, len: usize, queue: &mut Virtqueue) -> Result<(), Fault> {
+        let shares = self.chains.iter().scan(len, |left, chain| {
+            let share = chain.writable.len().min(*left);
+            *left -= share;
+            (share != 0).then_some((chain.head, share))
+        });
+        let count = shares.clone().count();
+        self.chains[0]
+            .writable
+            .write(BUFFER_COUNT_OFFSET, &(count as u16).to_le_bytes());
+        queue.complete_together(shares)?;
+        for chain in self.chains.drain(..count) {
+            self.capacity -= chain.writable.len();
+            self.segments -= chain.writable.segment_count();
+        }
+        Ok(())
+    }
+}

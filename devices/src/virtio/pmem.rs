@@ -1,0 +1,115 @@
+//! virtio-pmem: a host file in the guest's address space, and a queue to flush it.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Instant;
+
+use serde::{Deserialize, Serialize};
+use virtio_bindings::virtio_ids::VIRTIO_ID_PMEM;
+
+use super::poller::Poller;
+use super::worker::{Backend, Worker};
+use super::{DeviceState, Fault, Link, Profile, VirtioDevice, Virtqueue};
+use crate::platform::Role;
+use crate::rate::Limiter;
+
+const FLUSH: u32 = 0;
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct PmemState {
+    addresses: Range<u64>,
+}
+
+pub struct Pmem {
+    worker: Worker<Flusher>,
+    addresses: Range<u64>,
+}
+
+impl Pmem {
+    /// The caller has mapped `file` at `addresses`.
+    pub fn new(
+        link: Arc<Link>,
+        config: &spec::Pmem,
+        file: File,
+        addresses: Range<u64>,
+        saved: Option<PmemState>,
+    ) -> io::Result<Self> {
+        if saved.is_some_and(|saved| saved.addresses != addresses) {
+            return Err(io::Error::other(
+                "its file is not of the size that it had when saved",
+            ));
+        }
+        let len = (addresses.end - addresses.start) as usize;
+        let flusher = Flusher {
+            file,
+            len,
+            limiter: Limiter::new(config.rate_limiter),
+        };
+        Ok(Self {
+            worker: Worker::spawn(&link, link.name.clone(), flusher)?,
+            addresses,
+        })
+    }
+
+    pub fn set_rate_limit(&self, limit: Option<spec::RateLimiter>) {
+        self.worker
+            .post(move |flusher, _| flusher.limiter = Limiter::new(limit));
+    }
+}
+
+impl VirtioDevice for Pmem {
+    fn profile(&self) -> Profile {
+        Profile::new(VIRTIO_ID_PMEM, 0, vec![256])
+    }
+
+    fn config(&self) -> Vec<u8> {
+        let Range { start, end } = self.addresses;
+        [start, end - start].map(u64::to_le_bytes).concat()
+    }
+
+    fn start(&mut self, features: u64, queues: Vec<Virtqueue>) {
+        self.worker.start(features, queues);
+    }
+
+    fn stop(&mut self) -> Vec<Virtqueue> {
+        self.worker.stop()
+    }
+
+    fn reset(&mut self) {}
+
+    fn save(&self) -> io::Result<DeviceState> {
+        self.worker.call(|flusher, _| flusher.file.sync_data())??;
+        Ok(DeviceState::Pmem(PmemState {
+            addresses: self.addresses.clone(),
+        }))
+    }
+}
+
+struct Flusher {
+    file: File,
+    len: usize,
+    limiter: Limiter,
+}
+
+impl Backend for Flusher {
+    const ROLE: Role = Role::Disk;
+
+    fn process(&mut self, queues: &mut [Virtqueue], _: &mut Poller) -> Result<(), Fault> {
+        while self.limiter.admits()
+            && let Some(chain) = queues[0].pop()?
+        {
+            let flushed =
+                chain.readable.read_value(0) == Some(FLUSH) && self.file.sync_data().is_ok();
+            self.limiter.charge(self.len);
+            let written = chain.writable.write(0, &u32::from(!flushed).to_le_bytes());
+            queues[0].complete(chain.head, written)?;
+        }
+        Ok(())
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        self.limiter.deadline()
+    }
+}

@@ -1,0 +1,387 @@
+//! Feature negotiation, device status and queue set-up.
+
+use std::any::Any;
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use serde::{Deserialize, Serialize};
+use virtio_bindings::virtio_config::*;
+use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
+use virtio_queue::{Queue, QueueState, QueueT};
+
+use super::Attachment;
+use crate::bus::read_bytes;
+use crate::irq::{Bell, Doorbell};
+use crate::lock;
+use crate::virtio::link::Notifier;
+use crate::virtio::{
+    DeviceState, Fault, Profile, QueueCounters, VirtioDevice, Virtqueue, has_feature,
+};
+
+/// A register that both transports have, wherever they keep it. Halves are 0 (low) and 1 (high).
+#[derive(Clone, Copy)]
+pub(super) enum Register {
+    DeviceFeaturesSelect,
+    DeviceFeatures,
+    DriverFeaturesSelect,
+    DriverFeatures,
+    Status,
+    ConfigGeneration,
+    QueueSelect,
+    QueueMaxSize,
+    QueueSize,
+    QueueReady,
+    QueueDescriptors(u32),
+    QueueAvailable(u32),
+    QueueUsed(u32),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+struct QueueSetup {
+    size: u16,
+    ready: bool,
+    descriptors: u64,
+    available: u64,
+    used: u64,
+    next_available: u16,
+    next_used: u16,
+}
+
+/// All that a reset clears.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct CoreState {
+    status: u32,
+    device_features_select: u32,
+    driver_features_select: u32,
+    driver_features: u64,
+    queue_select: u32,
+    queues: Vec<QueueSetup>,
+    failure: Option<String>,
+}
+
+impl CoreState {
+    fn fresh(profile: &Profile) -> Self {
+        let setup = |&size| QueueSetup {
+            size,
+            ..QueueSetup::default()
+        };
+        Self {
+            queues: profile.queue_sizes.iter().map(setup).collect(),
+            ..Self::default()
+        }
+    }
+}
+
+/// Where a queue's doorbell is, and which value rings it.
+pub(super) type DoorbellLayout = fn(base: u64, queue: usize) -> (u64, Option<u32>);
+
+pub struct Core {
+    parts: Attachment,
+    pub(super) profile: Profile,
+    state: CoreState,
+    notifier: Arc<dyn Notifier>,
+    kicks: Vec<Bell>,
+    counters: Vec<Arc<QueueCounters>>,
+    doorbell_layout: DoorbellLayout,
+    doorbells: Vec<Doorbell>,
+    base: Option<u64>,
+    paused: bool,
+    started: bool,
+    /// Interrupts that were on their way at the snapshot are lost, so all are raised once.
+    restored: bool,
+}
+
+impl Core {
+    /// The core begins paused.
+    pub(super) fn new(
+        parts: Attachment,
+        notifier: Arc<dyn Notifier>,
+        doorbell_layout: DoorbellLayout,
+        saved: Option<CoreState>,
+    ) -> io::Result<Self> {
+        let profile = parts.device.profile();
+        let restored = saved.is_some();
+        let mut state = saved.unwrap_or_else(|| CoreState::fresh(&profile));
+        let uses_missing_features = state.status & VIRTIO_CONFIG_S_FEATURES_OK != 0
+            && state.driver_features & !profile.features != 0;
+        if state.queues.len() != profile.queue_sizes.len() || uses_missing_features {
+            return Err(io::Error::other(
+                "it lacks queues or features that the saved guest uses",
+            ));
+        }
+        *lock(&parts.link.failure) = state.failure.take();
+        parts.link.notifier.get_or_init(|| notifier.clone());
+        Ok(Self {
+            kicks: state
+                .queues
+                .iter()
+                .map(|_| Bell::new())
+                .collect::<io::Result<_>>()?,
+            counters: state.queues.iter().map(|_| Arc::default()).collect(),
+            parts,
+            profile,
+            state,
+            notifier,
+            doorbell_layout,
+            doorbells: Vec::new(),
+            base: None,
+            paused: true,
+            started: false,
+            restored,
+        })
+    }
+
+    /// The device, if it is a `D`.
+    pub fn device<D: VirtioDevice>(&mut self) -> Option<&mut D> {
+        (&mut *self.parts.device as &mut dyn Any).downcast_mut()
+    }
+
+    pub fn counters(&self) -> Vec<Arc<QueueCounters>> {
+        self.counters.clone()
+    }
+
+    pub fn pause(&mut self) {
+        self.paused = true;
+        self.stop();
+    }
+
+    pub fn resume(&mut self) {
+        self.paused = false;
+        self.start();
+        if std::mem::take(&mut self.restored) && self.started {
+            (0..self.kicks.len()).for_each(|queue| self.notifier.queue_used(queue));
+            self.notifier.config_changed();
+        }
+    }
+
+    pub fn save_device(&self) -> io::Result<DeviceState> {
+        self.parts.device.save()
+    }
+
+    pub(super) fn save(&self) -> CoreState {
+        CoreState {
+            failure: self.parts.link.failure(),
+            ..self.state.clone()
+        }
+    }
+
+    pub(super) fn read_config(&self, offset: u64, data: &mut [u8]) {
+        read_bytes(&self.parts.device.config(), offset, data);
+    }
+
+    pub(super) fn write_config(&mut self, offset: u64, data: &[u8]) {
+        self.parts.device.write_config(offset, data);
+    }
+
+    /// A notification that did not come by a doorbell.
+    pub(super) fn kick(&self, queue: usize) {
+        self.kicks.get(queue).into_iter().for_each(Bell::ring);
+    }
+
+    pub(super) fn set_base(&mut self, base: Option<u64>) {
+        self.base = base;
+        self.place_doorbells();
+    }
+
+    pub(super) fn read(&self, register: Register) -> u32 {
+        let state = &self.state;
+        let selected = state.queue_select as usize;
+        let absent = QueueSetup::default();
+        let queue = state.queues.get(selected).unwrap_or(&absent);
+        match register {
+            Register::DeviceFeaturesSelect => state.device_features_select,
+            Register::DeviceFeatures => half(self.profile.features, state.device_features_select),
+            Register::DriverFeaturesSelect => state.driver_features_select,
+            Register::DriverFeatures => half(state.driver_features, state.driver_features_select),
+            Register::Status if self.has_failed() => state.status | VIRTIO_CONFIG_S_NEEDS_RESET,
+            Register::Status => state.status,
+            Register::ConfigGeneration => self.parts.link.config_generation.load(Ordering::SeqCst),
+            Register::QueueSelect => state.queue_select,
+            Register::QueueMaxSize => self
+                .profile
+                .queue_sizes
+                .get(selected)
+                .map_or(0, |&size| size.into()),
+            Register::QueueSize => queue.size.into(),
+            Register::QueueReady => queue.ready.into(),
+            Register::QueueDescriptors(which) => half(queue.descriptors, which),
+            Register::QueueAvailable(which) => half(queue.available, which),
+            Register::QueueUsed(which) => half(queue.used, which),
+        }
+    }
+
+    pub(super) fn write(&mut self, register: Register, value: u32) {
+        let frozen = self.is_driver_ok();
+        let state = &mut self.state;
+        let queue = state
+            .queues
+            .get_mut(state.queue_select as usize)
+            .filter(|_| !frozen);
+        match (register, queue) {
+            (Register::DeviceFeaturesSelect, _) => state.device_features_select = value,
+            (Register::DriverFeaturesSelect, _) => state.driver_features_select = value,
+            (Register::DriverFeatures, _) if state.status & VIRTIO_CONFIG_S_FEATURES_OK == 0 => {
+                set_half(
+                    &mut state.driver_features,
+                    state.driver_features_select,
+                    value,
+                );
+            }
+            (Register::Status, _) if value == 0 => self.reset(),
+            (Register::Status, _) => self.advance(value),
+            (Register::QueueSelect, _) => state.queue_select = value,
+            (Register::QueueSize, Some(queue)) => queue.size = value.try_into().unwrap_or(0),
+            (Register::QueueReady, Some(queue)) => queue.ready = value == 1,
+            (Register::QueueDescriptors(which), Some(queue)) => {
+                set_half(&mut queue.descriptors, which, value);
+            }
+            (Register::QueueAvailable(which), Some(queue)) => {
+                set_half(&mut queue.available, which, value);
+            }
+            (Register::QueueUsed(which), Some(queue)) => set_half(&mut queue.used, which, value),
+            _ => {}
+        }
+    }
+
+    fn is_driver_ok(&self) -> bool {
+        self.state.status & VIRTIO_CONFIG_S_DRIVER_OK != 0
+    }
+
+    fn has_failed(&self) -> bool {
+        lock(&self.parts.link.failure).is_some()
+    }
+
+    /// Status bits are only ever added; a reset clears them.
+    fn advance(&mut self, mut status: u32) {
+        let accepted = self.state.driver_features;
+        if accepted & !self.profile.features != 0 || !has_feature(accepted, VIRTIO_F_VERSION_1) {
+            status &= !VIRTIO_CONFIG_S_FEATURES_OK;
+        }
+        if (self.state.status | status) & VIRTIO_CONFIG_S_FEATURES_OK == 0 {
+            status &= !VIRTIO_CONFIG_S_DRIVER_OK;
+        }
+        self.state.status |= status & 0xff & !VIRTIO_CONFIG_S_NEEDS_RESET;
+        self.start();
+    }
+
+    fn reset(&mut self) {
+        // Drivers begin with a reset, which need not wait for a worker.
+        if self.is_driver_ok() {
+            self.stop();
+            self.parts.device.reset();
+            *lock(&self.parts.link.failure) = None;
+        }
+        self.state = CoreState::fresh(&self.profile);
+        self.place_doorbells();
+    }
+
+    fn start(&mut self) {
+        if self.started || self.paused || !self.is_driver_ok() || self.has_failed() {
+            return;
+        }
+        match (0..self.kicks.len())
+            .map(|index| self.open_queue(index))
+            .collect()
+        {
+            Ok(queues) => {
+                self.parts.device.start(self.state.driver_features, queues);
+                self.started = true;
+            }
+            Err(fault) => self.parts.link.fail(&fault),
+        }
+        if self.doorbells.is_empty() {
+            self.place_doorbells();
+        }
+    }
+
+    fn stop(&mut self) {
+        if std::mem::take(&mut self.started) {
+            for (setup, queue) in self.state.queues.iter_mut().zip(self.parts.device.stop()) {
+                setup.next_available = queue.ring.next_avail();
+                setup.next_used = queue.ring.next_used();
+            }
+        }
+    }
+
+    fn open_queue(&self, index: usize) -> Result<Virtqueue, Fault> {
+        let (setup, max_size) = (&self.state.queues[index], self.profile.queue_sizes[index]);
+        let ring = match setup.ready {
+            false => Queue::new(max_size)?,
+            true => Queue::try_from(QueueState {
+                max_size,
+                size: setup.size,
+                ready: true,
+                desc_table: setup.descriptors,
+                avail_ring: setup.available,
+                used_ring: setup.used,
+                next_avail: setup.next_available,
+                next_used: setup.next_used,
+                event_idx_enabled: has_feature(self.state.driver_features, VIRTIO_RING_F_EVENT_IDX),
+            })?,
+        };
+        let ram = self.parts.ram.clone();
+        if setup.ready && !ring.is_valid(&*ram) {
+            return Err(Fault::guest("a queue lies outside guest memory"));
+        }
+        let (kick, counters) = (self.kicks[index].clone(), self.counters[index].clone());
+        Ok(Virtqueue::new(
+            index,
+            ring,
+            ram,
+            kick,
+            self.notifier.clone(),
+            counters,
+        ))
+    }
+
+    /// Doorbells only save time: without one, the write comes to `kick`.
+    fn place_doorbells(&mut self) {
+        for doorbell in self.doorbells.drain(..) {
+            if let Err(error) = self.parts.doorbells.detach(&doorbell) {
+                log::warn!(
+                    "{}: cannot detach a doorbell: {error}",
+                    self.parts.link.name
+                );
+            }
+        }
+        let Some(base) = self.base.filter(|_| self.is_driver_ok()) else {
+            return;
+        };
+        for (index, _) in self
+            .state
+            .queues
+            .iter()
+            .enumerate()
+            .filter(|(_, queue)| queue.ready)
+        {
+            let (address, value) = (self.doorbell_layout)(base, index);
+            let doorbell = Doorbell {
+                address,
+                value,
+                bell: self.kicks[index].clone(),
+            };
+            match self.parts.doorbells.attach(&doorbell) {
+                Ok(()) => self.doorbells.push(doorbell),
+                Err(error) => log::warn!(
+                    "{}: cannot attach a doorbell: {error}",
+                    self.parts.link.name
+                ),
+            }
+        }
+    }
+}
+
+fn half(value: u64, which: u32) -> u32 {
+    if which < 2 {
+        (value >> (32 * which)) as u32
+    } else {
+        0
+    }
+}
+
+fn set_half(target: &mut u64, which: u32, value: u32) {
+    if which < 2 {
+        *target = *target & !(0xffff_ffff << (32 * which)) | u64::from(value) << (32 * which);
+    }
+}

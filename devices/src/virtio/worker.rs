@@ -1,0 +1,301 @@
+//! The thread that serves a backend's queues.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::{Duration, Instant};
+
+use event_manager::EventSet;
+
+use super::poller::Poller;
+use super::{Fault, Link, Virtqueue};
+use crate::irq::Bell;
+use crate::platform::{Role, Thread};
+
+/// The half of a device that moves data. All of it runs on the worker's thread.
+pub(super) trait Backend: Send + 'static {
+    const ROLE: Role = Role::Device;
+    /// Something outside the VMM serves the queues, and hears their kicks.
+    const OFFLOADED: bool = false;
+
+    /// Runs once, before the thread is confined.
+    fn prepare(&mut self, _poller: &mut Poller) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// News of a watched descriptor. It comes while the device is stopped, too.
+    fn host_event(&mut self, _token: u32, _events: EventSet, _poller: &mut Poller) {}
+
+    fn start(&mut self, _features: u64, _queues: &mut [Virtqueue]) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    /// Does all that can be done without waiting.
+    fn process(&mut self, queues: &mut [Virtqueue], poller: &mut Poller) -> Result<(), Fault>;
+
+    /// Completes or puts back every chain that was taken.
+    fn stop(&mut self, _queues: &mut [Virtqueue]) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    /// When `process` must run although nothing has happened.
+    fn deadline(&self) -> Option<Instant> {
+        None
+    }
+
+    /// Why work is not getting done, although the thread is alive.
+    fn trouble(&self) -> Option<String> {
+        None
+    }
+}
+
+type Job<B> = Box<dyn FnOnce(&mut Runner<B>) + Send>;
+
+struct Mailbox<B> {
+    jobs: Sender<Job<B>>,
+    bell: Bell,
+}
+
+impl<B> Mailbox<B> {
+    fn send<R: Send + 'static>(
+        &self,
+        job: impl FnOnce(&mut Runner<B>) -> R + Send + 'static,
+    ) -> Receiver<R> {
+        let (reply, answer) = mpsc::sync_channel(1);
+        let _ = self
+            .jobs
+            .send(Box::new(move |runner| drop(reply.send(job(runner)))));
+        self.bell.ring();
+        answer
+    }
+}
+
+/// The handle to a backend. Dropping it ends the thread.
+pub(super) struct Worker<B: Backend>(Arc<Mailbox<B>>);
+
+impl<B: Backend> Worker<B> {
+    pub fn spawn(link: &Arc<Link>, name: String, backend: B) -> io::Result<Self> {
+        let (jobs, inbox) = mpsc::channel();
+        let mailbox = Arc::new(Mailbox {
+            jobs,
+            bell: Bell::new()?,
+        });
+        let mut poller = Poller::new()?;
+        poller.watch(&mailbox.bell, Poller::WAKE, EventSet::IN)?;
+        let mut runner = Runner {
+            backend,
+            poller,
+            inbox,
+            link: link.clone(),
+            queues: Vec::new(),
+            running: false,
+            polling: false,
+            kicks_suppressed: false,
+            finished: false,
+        };
+        let probed = mailbox.clone();
+        link.platform.spawn(Thread {
+            name,
+            role: B::ROLE,
+            probe: Arc::new(move || probed.send(|runner| runner.health())),
+            body: Box::new(move |confine| {
+                let prepared = runner.backend.prepare(&mut runner.poller);
+                confine();
+                runner.check(prepared.map_err(Fault::from));
+                runner.run();
+            }),
+        });
+        Ok(Self(mailbox))
+    }
+
+    pub fn start(&self, features: u64, queues: Vec<Virtqueue>) {
+        self.0.send(move |runner| runner.start(features, queues));
+    }
+
+    pub fn stop(&self) -> Vec<Virtqueue> {
+        self.0.send(Runner::stop).recv().unwrap_or_default()
+    }
+
+    /// Runs `job` on the worker's thread, after all earlier jobs.
+    pub fn post(&self, job: impl FnOnce(&mut B, &mut Poller) + Send + 'static) {
+        self.0
+            .send(|runner| job(&mut runner.backend, &mut runner.poller));
+    }
+
+    /// Like `post`, and waits for the result.
+    pub fn call<R: Send + 'static>(
+        &self,
+        job: impl FnOnce(&mut B, &mut Poller) -> R + Send + 'static,
+    ) -> io::Result<R> {
+        let answer = self
+            .0
+            .send(|runner| job(&mut runner.backend, &mut runner.poller));
+        answer
+            .recv()
+            .map_err(|_| io::Error::other("the device's thread has ended"))
+    }
+}
+
+impl<B: Backend> Drop for Worker<B> {
+    fn drop(&mut self) {
+        self.0.send(|runner| {
+            runner.stop();
+            runner.finished = true;
+        });
+    }
+}
+
+struct Runner<B> {
+    backend: B,
+    poller: Poller,
+    inbox: Receiver<Job<B>>,
+    link: Arc<Link>,
+    queues: Vec<Virtqueue>,
+    running: bool,
+    /// The last gap between requests was shorter than the poll window, so the next may be too.
+    polling: bool,
+    kicks_suppressed: bool,
+    finished: bool,
+}
+
+impl<B: Backend> Runner<B> {
+    fn run(&mut self) {
+        let mut events = Vec::new();
+        let mut last_work = Instant::now();
+        loop {
+            for (token, events) in events.drain(..).filter(|(token, _)| *token != Poller::WAKE) {
+                self.backend.host_event(token, events, &mut self.poller);
+            }
+            while let Ok(job) = self.inbox.try_recv() {
+                job(self);
+            }
+            if self.finished {
+                return;
+            }
+            if !self.running {
+                self.poller.wait(None, &mut events);
+                continue;
+            }
+            let window = self.link.poll_window.get();
+            let served = self.serve(window, &mut last_work).and_then(|()| {
+                let poll_until = self.polling.then(|| last_work + window);
+                self.await_news(poll_until, &mut events)
+            });
+            self.check(served);
+        }
+    }
+
+    /// Runs the backend until it is idle, or for long enough that the mail is due.
+    fn serve(&mut self, window: Duration, last_work: &mut Instant) -> Result<(), Fault> {
+        if !B::OFFLOADED && !std::mem::replace(&mut self.kicks_suppressed, true) {
+            self.queues
+                .iter_mut()
+                .try_for_each(Virtqueue::suppress_kicks)?;
+        }
+        let began = Instant::now();
+        loop {
+            self.queues.iter_mut().for_each(Virtqueue::begin_round);
+            self.backend.process(&mut self.queues, &mut self.poller)?;
+            if !self.queues.iter().any(Virtqueue::was_used) {
+                return Ok(());
+            }
+            self.queues.iter_mut().try_for_each(Virtqueue::signal)?;
+            // A sleep and its wake-up are part of the gap, so allow for them.
+            self.polling = began.saturating_duration_since(*last_work) < 2 * window;
+            *last_work = Instant::now();
+            if *last_work - began > Duration::from_micros(100) || !self.has_news()? {
+                return Ok(());
+            }
+        }
+    }
+
+    fn await_news(
+        &mut self,
+        poll_until: Option<Instant>,
+        events: &mut Vec<(u32, EventSet)>,
+    ) -> Result<(), Fault> {
+        loop {
+            let polling = poll_until.is_some_and(|end| Instant::now() < end);
+            if !polling && !self.has_news()? {
+                break;
+            }
+            self.poller.wait(Some(Duration::ZERO), events);
+            if !events.is_empty() || self.has_news()? {
+                return Ok(());
+            }
+        }
+        self.kicks_suppressed = false;
+        self.queues
+            .iter_mut()
+            .try_for_each(Virtqueue::request_kick)?;
+        // A request that came just before the driver saw our wish brings no kick.
+        let timeout = match self.has_news()? {
+            true => Some(Duration::ZERO),
+            false => self
+                .backend
+                .deadline()
+                .map(|end| end.saturating_duration_since(Instant::now())),
+        };
+        self.poller.wait(timeout, events);
+        Ok(())
+    }
+
+    fn has_news(&self) -> Result<bool, Fault> {
+        self.queues
+            .iter()
+            .try_fold(false, |news, queue| Ok(news || queue.has_news()?))
+    }
+
+    fn start(&mut self, features: u64, queues: Vec<Virtqueue>) {
+        (self.queues, self.running, self.kicks_suppressed) = (queues, true, false);
+        let mut heard = self.queues.iter().filter(|_| !B::OFFLOADED);
+        let started = heard
+            .try_for_each(|queue| self.poller.watch(&queue.kick, Poller::WAKE, EventSet::IN))
+            .map_err(Fault::from)
+            .and_then(|()| self.backend.start(features, &mut self.queues));
+        self.check(started);
+    }
+
+    fn stop(&mut self) -> Vec<Virtqueue> {
+        // What a guest sent just before it powered off must still get out.
+        if self.running {
+            let served = self
+                .serve(Duration::ZERO, &mut Instant::now())
+                .and_then(|()| self.halt());
+            self.check(served);
+        }
+        std::mem::take(&mut self.queues)
+    }
+
+    fn halt(&mut self) -> Result<(), Fault> {
+        if !std::mem::take(&mut self.running) {
+            return Ok(());
+        }
+        self.queues
+            .iter()
+            .for_each(|queue| self.poller.unwatch(&queue.kick));
+        self.backend.stop(&mut self.queues)?;
+        self.queues
+            .iter_mut()
+            .filter(|_| !B::OFFLOADED)
+            .try_for_each(Virtqueue::signal)
+    }
+
+    fn check(&mut self, result: Result<(), Fault>) {
+        if let Err(fault) = result {
+            // The first fault is the one worth telling.
+            let _ = self.halt();
+            self.link.fail(&fault);
+        }
+    }
+
+    fn health(&self) -> Result<(), String> {
+        let failure = self
+            .link
+            .failure()
+            .map(|fault| format!("needs a reset: {fault}"));
+        failure
+            .or_else(|| self.backend.trouble())
+            .map_or(Ok(()), Err)
+    }
+}
