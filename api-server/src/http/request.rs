@@ -1,0 +1,225 @@
+//! Reads requests off a connection.
+
+use std::io::{self, IoSliceMut, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags};
+use serde::de::DeserializeOwned;
+
+use super::Refusal;
+use super::server::{Phase, Ticket};
+
+const MAX_HEAD_LEN: usize = 16 << 10;
+const MAX_HEADERS: usize = 64;
+const MAX_DESCRIPTORS: usize = 64;
+
+pub(super) struct Connection {
+    pub ticket: Ticket,
+    /// Read, and not yet used.
+    buffer: Vec<u8>,
+    descriptors: Vec<OwnedFd>,
+}
+
+pub struct Request<'a> {
+    pub method: String,
+    /// Both as sent, with their percent signs.
+    pub path: String,
+    pub query: String,
+    headers: Vec<(String, String)>,
+    /// How much of the body has not been read.
+    body_len: usize,
+    keep_alive: bool,
+    taken_over: bool,
+    connection: &'a mut Connection,
+}
+
+impl Connection {
+    pub fn new(ticket: Ticket) -> Self {
+        Self {
+            ticket,
+            buffer: Vec::new(),
+            descriptors: Vec::new(),
+        }
+    }
+
+    /// Returns whether there was more.
+    fn fill(&mut self) -> Result<bool, Refusal> {
+        let mut chunk = [0; 2048];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+        let mut attached = RecvAncillaryBuffer::new(&mut space);
+        let received = rustix::io::retry_on_intr(|| {
+            let buffers = &mut [IoSliceMut::new(&mut chunk)];
+            rustix::net::recvmsg(
+                self.ticket.stream(),
+                buffers,
+                &mut attached,
+                RecvFlags::CMSG_CLOEXEC,
+            )
+        })?;
+        for message in attached.drain() {
+            if let RecvAncillaryMessage::ScmRights(descriptors) = message {
+                self.descriptors.extend(descriptors);
+            }
+        }
+        if received.flags.contains(ReturnFlags::CTRUNC) || self.descriptors.len() > MAX_DESCRIPTORS
+        {
+            let cause = format!(
+                "a request carries at most {MAX_DESCRIPTORS} descriptors, and the VMM must have room for them"
+            );
+            return Err(Refusal::new(400, cause));
+        }
+        self.buffer.extend(&chunk[..received.bytes]);
+        Ok(received.bytes != 0)
+    }
+
+    /// The next request, with its body unread, or `None` if the client has gone.
+    pub fn next_request(&mut self) -> Result<Option<Request<'_>>, Refusal> {
+        loop {
+            let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
+            let mut head = httparse::Request::new(&mut headers);
+            let malformed =
+                |error| Refusal::new(400, format_args!("the request is not HTTP: {error}"));
+            let httparse::Status::Complete(len) = head.parse(&self.buffer).map_err(malformed)?
+            else {
+                if self.buffer.len() > MAX_HEAD_LEN {
+                    return Err(Refusal::new(
+                        400,
+                        format_args!("the request's head is over {MAX_HEAD_LEN} bytes"),
+                    ));
+                }
+                if self.fill()? {
+                    continue;
+                } else {
+                    return Ok(None);
+                }
+            };
+            let own = |header: &httparse::Header<'_>| {
+                (
+                    header.name.into(),
+                    String::from_utf8_lossy(header.value).into(),
+                )
+            };
+            let (method, headers) = (
+                head.method.unwrap_or_default().into(),
+                head.headers.iter().map(own).collect(),
+            );
+            let (path, query) = split_target(head.path.unwrap_or_default());
+            let keep_alive = head.version == Some(1);
+            self.buffer.drain(..len);
+            let request = Request {
+                method,
+                path,
+                query,
+                headers,
+                body_len: 0,
+                keep_alive,
+                taken_over: false,
+                connection: self,
+            };
+            return request.framed().map(Some);
+        }
+    }
+}
+
+/// Some clients send the whole URL.
+fn split_target(target: &str) -> (String, String) {
+    let target = match target.split_once("://") {
+        Some((_, rest)) if !target.starts_with('/') => {
+            rest.find('/').map_or("/", |start| &rest[start..])
+        }
+        _ => target,
+    };
+    let (path, query) = target.split_once('?').unwrap_or((target, ""));
+    (path.into(), query.into())
+}
+
+impl Request<'_> {
+    fn framed(mut self) -> Result<Self, Refusal> {
+        if self
+            .header("Transfer-Encoding")
+            .is_some_and(|coding| coding != "identity")
+        {
+            return Err(Refusal::new(
+                400,
+                "a chunked body is not supported; send Content-Length",
+            ));
+        }
+        let len = self.header("Content-Length").unwrap_or("0");
+        self.body_len = len
+            .parse()
+            .map_err(|_| Refusal::new(400, "Content-Length is not a number"))?;
+        self.keep_alive &= self
+            .header("Connection")
+            .is_none_or(|wish| !wish.eq_ignore_ascii_case("close"));
+        self.connection.ticket.enter(Phase::Working)?;
+        Ok(self)
+    }
+
+    pub fn header(&self, name: &str) -> Option<&str> {
+        self.headers
+            .iter()
+            .find(|header| header.0.eq_ignore_ascii_case(name))
+            .map(|header| header.1.as_str())
+    }
+
+    pub fn body(&mut self) -> Result<Vec<u8>, Refusal> {
+        let (len, limit) = (self.body_len, self.connection.ticket.max_body_len());
+        if len > limit {
+            let cause = format!(
+                "the body has {len} bytes, but the limit is {limit}; see --http-api-max-payload-size"
+            );
+            return Err(Refusal::new(400, cause));
+        }
+        if self.connection.buffer.len() < len {
+            if self.header("Expect").is_some() {
+                self.connection
+                    .ticket
+                    .stream()
+                    .write_all(b"HTTP/1.1 100 Continue\r\n\r\n")?;
+            }
+            self.connection.ticket.enter(Phase::Waiting)?;
+            while self.connection.buffer.len() < len {
+                if !self.connection.fill()? {
+                    return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into());
+                }
+            }
+            self.connection.ticket.enter(Phase::Working)?;
+        }
+        self.body_len = 0;
+        Ok(self.connection.buffer.drain(..len).collect())
+    }
+
+    pub fn json<T: DeserializeOwned>(&mut self) -> Result<T, Refusal> {
+        Ok(spec::parse(&self.body()?)?)
+    }
+
+    /// Those that came with the request, once its body has been read.
+    pub fn descriptors(&mut self) -> Vec<OwnedFd> {
+        std::mem::take(&mut self.connection.descriptors)
+    }
+
+    /// Gives the route the connection, and what was already read past the request's head or body.
+    /// The server writes nothing more, and closes the connection when the route returns.
+    pub fn take_over(&mut self) -> Result<(UnixStream, Vec<u8>), Refusal> {
+        self.connection.ticket.enter(Phase::Streaming)?;
+        let stream = self.connection.ticket.stream().try_clone()?;
+        self.taken_over = true;
+        Ok((stream, std::mem::take(&mut self.connection.buffer)))
+    }
+
+    /// Whether the connection can serve another request, or `None` if it is not ours to answer on.
+    pub(super) fn finish(mut self) -> Option<bool> {
+        if self.taken_over {
+            return None;
+        }
+        // A body that the route did not want is skipped, unless the client waits to be asked for it.
+        let skipped =
+            self.body_len == 0 || (self.header("Expect").is_none() && self.body().is_ok());
+        if self.connection.buffer.is_empty() {
+            self.connection.descriptors.clear();
+        }
+        Some(self.keep_alive && skipped)
+    }
+}
