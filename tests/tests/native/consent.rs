@@ -302,7 +302,7 @@ fn husk_node_starts_a_vm_for_the_holder_of_a_secret_and_can_restart_under_it() {
     let (volume, node) = (Volume::new(), scratch());
     // The state that an earlier allocation has left. The cluster test has a real kubelet make it.
     shell(&format!(
-        r"cd {}; mkdir -p dev kubelet/plugins_registry state/secrets; printf 'husk-node secrets 1\n{SECRET}\n' >state/secrets/3",
+        r"cd {}; mkdir -p dev kubelet/device-plugins state/secrets; printf 'husk-node secrets 1\n{SECRET}\n' >state/secrets/3",
         node.path().display()
     ));
     let start_node = || {

@@ -97,7 +97,7 @@ async fn run(args: Args) -> io::Result<()> {
         allow_software_kvm: args.allow_software_kvm,
     };
     let plugin = Arc::new(Plugin::new(host, Arc::clone(&state), args.slots));
-    let socket = std::path::absolute(args.kubelet_dir)?.join("plugins_registry/husk.io-kvm.sock");
+    let socket = args.kubelet_dir.join("device-plugins/husk-kvm.sock");
 
     let inspect = async {
         loop {

@@ -1,4 +1,4 @@
-//! The fields that Husk uses of the kubelet's `deviceplugin/v1beta1` and `pluginregistration/v1`.
+//! The fields that Husk uses of the kubelet's `deviceplugin/v1beta1`.
 //!
 //! They are few, so they are declared here and the build needs no `protoc`.
 
@@ -7,22 +7,14 @@ use std::collections::HashMap;
 use prost::Message;
 
 #[derive(Clone, PartialEq, Message)]
-pub struct PluginInfo {
+pub struct RegisterRequest {
     #[prost(string, tag = "1")]
-    pub kind: String,
+    pub version: String,
+    /// The name of the plugin's socket, which is beside the kubelet's.
     #[prost(string, tag = "2")]
-    pub name: String,
-    /// Without an endpoint, which is field 3, the kubelet stays on the same socket.
-    #[prost(string, repeated, tag = "4")]
-    pub supported_versions: Vec<String>,
-}
-
-#[derive(Clone, PartialEq, Message)]
-pub struct RegistrationStatus {
-    #[prost(bool, tag = "1")]
-    pub registered: bool,
-    #[prost(string, tag = "2")]
-    pub error: String,
+    pub endpoint: String,
+    #[prost(string, tag = "3")]
+    pub resource_name: String,
 }
 
 #[derive(Clone, PartialEq, Message)]

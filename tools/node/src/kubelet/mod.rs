@@ -1,41 +1,43 @@
-//! The gRPC services that the kubelet calls.
+//! Registers with the kubelet, and serves the calls that it then makes.
 //!
-//! The socket is in `plugins_registry`, where a kubelet that restarts finds it again by itself.
+//! It registers through `kubelet.sock`. Through `plugins_registry` the kubelet would send the
+//! socket's path as the HTTP/2 authority, which `h2` rejects as malformed.
 
 pub mod messages;
 #[cfg(test)]
 mod tests;
 
 use std::convert::Infallible;
+use std::error::Error;
 use std::future::ready;
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use http::uri::PathAndQuery;
 use prost::Message;
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::{UnixListenerStream, WatchStream};
 use tonic::body::Body;
 use tonic::server::Grpc;
-use tonic::transport::Server;
+use tonic::transport::{Endpoint, Server};
 use tonic::{Request, Response, Status};
 use tonic_prost::ProstCodec;
 use tower::service_fn;
 
-use self::messages::{
-    AllocateRequest, AllocateResponse, DeviceList, PluginInfo, RegistrationStatus,
-};
+use self::messages::{AllocateRequest, AllocateResponse, DeviceList, RegisterRequest};
 use crate::plugin::{Plugin, RESOURCE};
 use crate::state;
 
-const GET_INFO: &str = "/pluginregistration.Registration/GetInfo";
-const NOTIFY: &str = "/pluginregistration.Registration/NotifyRegistrationStatus";
+const REGISTER: &str = "/v1beta1.Registration/Register";
 const GET_OPTIONS: &str = "/v1beta1.DevicePlugin/GetDevicePluginOptions";
 const LIST_AND_WATCH: &str = "/v1beta1.DevicePlugin/ListAndWatch";
 const ALLOCATE: &str = "/v1beta1.DevicePlugin/Allocate";
 
-/// How long the kubelet may ignore the socket before a new one draws its attention.
+const KUBELET_SOCKET: &str = "kubelet.sock";
+const POLL_PERIOD: Duration = Duration::from_secs(1);
+/// How long the kubelet may go without watching the slots before it is told of them again.
 const PATIENCE: Duration = Duration::from_secs(60);
 
 /// Serves until it fails.
@@ -49,21 +51,55 @@ pub async fn serve(plugin: &Arc<Plugin>, socket: &Path) -> io::Result<()> {
             result = Server::builder().serve_with_incoming(service, connections) => {
                 result.map_err(io::Error::other)?;
             }
-            () = forgotten(plugin, socket) => {
-                eprintln!("husk-node: announcing the plugin again at {}", socket.display());
-            }
+            () = stay_registered(plugin, socket) => {}
         }
     }
 }
 
-async fn forgotten(plugin: &Plugin, socket: &Path) {
+/// Returns once the kubelet has forgotten the plugin. One that restarts deletes the socket.
+async fn stay_registered(plugin: &Plugin, socket: &Path) {
+    let mut complained = false;
+    while let Err(error) = register(socket).await {
+        if !std::mem::replace(&mut complained, true) {
+            eprintln!("husk-node: cannot register with the kubelet yet: {error}");
+        }
+        tokio::time::sleep(POLL_PERIOD).await;
+        if !socket.exists() {
+            return;
+        }
+    }
+    eprintln!("husk-node: registered with the kubelet");
     let mut last_seen = Instant::now();
-    while socket.exists() && last_seen.elapsed() < PATIENCE {
-        tokio::time::sleep(Duration::from_secs(2)).await;
+    loop {
+        tokio::time::sleep(POLL_PERIOD).await;
         if plugin.is_registered() {
             last_seen = Instant::now();
         }
+        if !socket.exists() || last_seen.elapsed() > PATIENCE {
+            return;
+        }
     }
+}
+
+async fn register(socket: &Path) -> Result<(), Box<dyn Error>> {
+    let address = format!("unix:{}", socket.with_file_name(KUBELET_SOCKET).display());
+    let channel = Endpoint::from_shared(address)?
+        .timeout(PATIENCE)
+        .connect()
+        .await?;
+    let name = socket.file_name().unwrap_or_default();
+    let request = Request::new(RegisterRequest {
+        version: "v1beta1".to_owned(),
+        endpoint: name.to_string_lossy().into_owned(),
+        resource_name: RESOURCE.to_owned(),
+    });
+    let mut kubelet = tonic::client::Grpc::new(channel);
+    kubelet.ready().await?;
+    let codec = ProstCodec::<RegisterRequest, ()>::default();
+    kubelet
+        .unary(request, PathAndQuery::from_static(REGISTER), codec)
+        .await?;
+    Ok(())
 }
 
 async fn route(
@@ -72,8 +108,6 @@ async fn route(
 ) -> Result<http::Response<Body>, Infallible> {
     let method = request.uri().path().to_owned();
     Ok(match method.as_str() {
-        GET_INFO => unary(&plugin, request, info).await,
-        NOTIFY => unary(&plugin, request, note_registration).await,
         GET_OPTIONS => unary(&plugin, request, no_options).await,
         ALLOCATE => unary(&plugin, request, allocate).await,
         LIST_AND_WATCH => list_and_watch(&plugin, request).await,
@@ -112,26 +146,6 @@ async fn list_and_watch(
     });
     let mut grpc = Grpc::new(ProstCodec::<DeviceList, ()>::default());
     grpc.server_streaming(service, request).await
-}
-
-fn info(_: &Plugin, (): ()) -> io::Result<PluginInfo> {
-    Ok(PluginInfo {
-        kind: "DevicePlugin".to_owned(),
-        name: RESOURCE.to_owned(),
-        supported_versions: vec!["v1beta1".to_owned()],
-    })
-}
-
-fn note_registration(_: &Plugin, status: RegistrationStatus) -> io::Result<()> {
-    if status.registered {
-        eprintln!("husk-node: registered with the kubelet");
-    } else {
-        eprintln!(
-            "husk-node: the kubelet refused the plugin: {}",
-            status.error
-        );
-    }
-    Ok(())
 }
 
 /// An empty message turns off the optional calls.

@@ -2,10 +2,9 @@
 
 use std::fs;
 
-use http::uri::PathAndQuery;
 use launcher::protocol::SECRET_VARIABLE;
 use tonic::client;
-use tonic::transport::{Channel, Endpoint};
+use tonic::transport::Channel;
 
 use super::messages::ContainerRequest;
 use super::*;
@@ -39,7 +38,7 @@ where
 }
 
 #[tokio::test]
-async fn the_kubelet_registers_watches_and_allocates() {
+async fn the_kubelet_watches_and_allocates() {
     let root = tempfile::tempdir().unwrap();
     let state = Arc::new(State::claim(&root.path().join("state")).unwrap());
     let plugin = Arc::new(Plugin::new(sound_host(root.path()), Arc::clone(&state), 3));
@@ -53,8 +52,7 @@ async fn the_kubelet_registers_watches_and_allocates() {
         until(|| socket.exists()).await;
         let endpoint = Endpoint::from_shared(format!("unix:{}", socket.display())).unwrap();
         let mut kubelet = client::Grpc::new(endpoint.connect().await.unwrap());
-        let info: PluginInfo = call(&mut kubelet, GET_INFO, ()).await;
-        assert_eq!(info.name, "husk.io/kvm");
+        call::<(), ()>(&mut kubelet, GET_OPTIONS, ()).await;
         assert!(!plugin.is_registered());
 
         fs::rename(&kvm, &hidden).unwrap();
