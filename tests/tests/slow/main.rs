@@ -1,3 +1,4 @@
 //! Tests that take minutes: `tools/dev test --all`.
 
 mod cloud_image;
+mod cluster;
