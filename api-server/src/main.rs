@@ -1,5 +1,6 @@
 //! `husk-vmm`: one VM, behind a REST API on a Unix socket.
 
+mod agent;
 mod args;
 mod http;
 mod logger;
@@ -121,6 +122,7 @@ fn run(args: Args) -> Result<Exit, Exit> {
             }
             if opened.recv().is_ok() {
                 api.flush_metrics_regularly();
+                api.agent.await_knocks(&api.vm);
                 listener
                     .into_iter()
                     .for_each(|listener| server.serve(&listener, &api));

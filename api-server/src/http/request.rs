@@ -137,15 +137,6 @@ fn split_target(target: &str) -> (String, String) {
 
 impl Request<'_> {
     fn framed(mut self) -> Result<Self, Refusal> {
-        if self
-            .header("Transfer-Encoding")
-            .is_some_and(|coding| coding != "identity")
-        {
-            return Err(Refusal::new(
-                400,
-                "a chunked body is not supported; send Content-Length",
-            ));
-        }
         let len = self.header("Content-Length").unwrap_or("0");
         self.body_len = len
             .parse()
@@ -164,8 +155,23 @@ impl Request<'_> {
             .map(|header| header.1.as_str())
     }
 
+    /// `None` for a chunked body, which only a route that takes the connection over can read.
+    pub fn body_len(&self) -> Option<usize> {
+        let coding = self.header("Transfer-Encoding");
+        coding
+            .is_none_or(|coding| coding == "identity")
+            .then_some(self.body_len)
+    }
+
     pub fn body(&mut self) -> Result<Vec<u8>, Refusal> {
-        let (len, limit) = (self.body_len, self.connection.ticket.max_body_len());
+        self.body_within(0)
+    }
+
+    /// For a route that takes `limit` bytes even where the server's own limit is lower.
+    pub fn body_within(&mut self, limit: usize) -> Result<Vec<u8>, Refusal> {
+        let chunked = || Refusal::new(400, "a chunked body is not supported; send Content-Length");
+        let len = self.body_len().ok_or_else(chunked)?;
+        let limit = limit.max(self.connection.ticket.max_body_len());
         if len > limit {
             let cause = format!(
                 "the body has {len} bytes, but the limit is {limit}; see --http-api-max-payload-size"
@@ -216,7 +222,7 @@ impl Request<'_> {
         }
         // A body that the route did not want is skipped, unless the client waits to be asked for it.
         let skipped =
-            self.body_len == 0 || (self.header("Expect").is_none() && self.body().is_ok());
+            self.body_len() == Some(0) || (self.header("Expect").is_none() && self.body().is_ok());
         if self.connection.buffer.is_empty() {
             self.connection.descriptors.clear();
         }

@@ -39,7 +39,7 @@ impl Response {
         Self { status, ..self }
     }
 
-    pub(super) fn encode(&self, keep_alive: bool) -> Vec<u8> {
+    pub fn encode(&self, keep_alive: bool) -> Vec<u8> {
         let Self {
             status,
             content_type,
@@ -68,8 +68,8 @@ impl Response {
 
 /// Any error becomes one, with status 400 as in Firecracker.
 pub struct Refusal {
-    status: u16,
-    message: String,
+    pub status: u16,
+    pub message: String,
 }
 
 impl Refusal {

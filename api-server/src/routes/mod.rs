@@ -10,6 +10,7 @@ use std::sync::{Arc, Mutex, Once};
 use spec::VmConfig;
 use vmm::{Control, Handle};
 
+use crate::agent::{Agent, routes as agent};
 use crate::args::Args;
 use crate::http::{Outcome, Refusal, Request, Response, Service};
 use crate::metrics::JsonLines;
@@ -20,6 +21,39 @@ type Handler = fn(&Arc<Api>, &mut Request<'_>) -> Outcome;
 const ROUTES: &[(&str, &str, Handler)] = &[
     ("GET", "/", observe::instance),
     ("PUT", "/actions", operate::act),
+    ("GET", "/agent", |api, request| {
+        agent::serve(&api.agent, request, agent::status)
+    }),
+    ("PUT", "/agent/exec", |api, request| {
+        agent::serve(&api.agent, request, agent::exec)
+    }),
+    ("PUT", "/agent/exec-stream", |api, request| {
+        agent::serve(&api.agent, request, agent::exec_stream)
+    }),
+    ("GET", "/agent/files", |api, request| {
+        agent::serve(&api.agent, request, agent::read_file)
+    }),
+    ("PUT", "/agent/files", |api, request| {
+        agent::serve(&api.agent, request, agent::write_file)
+    }),
+    ("PUT", "/agent/filesystems", |api, request| {
+        agent::serve(&api.agent, request, agent::freeze)
+    }),
+    ("PUT", "/agent/forward", |api, request| {
+        agent::serve(&api.agent, request, agent::forward)
+    }),
+    ("GET", "/agent/info", |api, request| {
+        agent::serve(&api.agent, request, agent::all_information)
+    }),
+    ("GET", "/agent/info/{topic}", |api, request| {
+        agent::serve(&api.agent, request, agent::information)
+    }),
+    ("PUT", "/agent/network", |api, request| {
+        agent::serve(&api.agent, request, agent::set_network)
+    }),
+    ("PUT", "/agent/time", |api, request| {
+        agent::serve(&api.agent, request, agent::set_time)
+    }),
     ("GET", "/balloon", observe::balloon),
     ("PUT", "/balloon", |api, request| {
         api.set(request, |config| &mut config.balloon)
@@ -113,6 +147,7 @@ fn no_hinting(_: &Arc<Api>, _: &mut Request<'_>) -> Outcome {
 
 pub struct Api {
     pub vm: Handle,
+    pub agent: Arc<Agent>,
     id: String,
     as_firecracker: bool,
     /// How long the process took to start, for the JSON metrics.
@@ -124,6 +159,7 @@ pub struct Api {
 impl Api {
     pub fn new(vm: Handle, args: &Args) -> Self {
         Self {
+            agent: Arc::new(Agent::new(vm.clone())),
             vm,
             id: args.id.clone(),
             as_firecracker: args.as_firecracker,

@@ -18,12 +18,15 @@ pub fn act(api: &Arc<Api>, request: &mut Request<'_>) -> Outcome {
             400,
             "metrics have nowhere to go; PUT /metrics first",
         )),
+        ActionType::Reboot if api.agent.ask_to_reboot() => Ok(Response::DONE),
         ActionType::SendCtrlAltDel | ActionType::Reboot => {
             api.command(|control| control.type_ctrl_alt_del())
         }
-        ActionType::PressPowerButton | ActionType::Shutdown => {
+        ActionType::Shutdown => {
+            api.agent.ask_to_power_off();
             api.command(|control| control.press_power_button())
         }
+        ActionType::PressPowerButton => api.command(|control| control.press_power_button()),
         ActionType::Reset => api.command(Control::reset),
         ActionType::PowerOff => {
             api.vm.end(Exit::new(
