@@ -49,6 +49,7 @@ impl Line {
 /// The handle to a vCPU's thread. Dropping it ends the thread.
 pub struct Vcpu {
     line: Line,
+    ended: Receiver<()>,
     pub exits: Arc<ExitCounters>,
 }
 
@@ -66,11 +67,13 @@ impl Vcpu {
             thread: Arc::default(),
         };
         let exits = Arc::<ExitCounters>::default();
+        let (_alive, ended) = mpsc::channel();
         let runner = Runner {
             inbox,
             buses,
             reporter,
             exits: exits.clone(),
+            _alive,
         };
         let (probed, id) = (line.clone(), line.thread.clone());
         let probe = Arc::new(move || {
@@ -86,7 +89,7 @@ impl Vcpu {
             }
         });
         threads.spawn(format!("vcpu{index}"), Filter::Vcpu, probe, body)?;
-        Ok(Self { line, exits })
+        Ok(Self { line, ended, exits })
     }
 
     pub fn adopt(&self, vcpu: VcpuFd) {
@@ -118,8 +121,10 @@ impl Vcpu {
 }
 
 impl Drop for Vcpu {
+    /// Waits for the thread to let go of the devices, since its filter would not let it close them.
     fn drop(&mut self) {
         self.line.interrupt(Order::End);
+        let _ = self.ended.recv();
     }
 }
 
@@ -128,6 +133,7 @@ struct Runner {
     buses: Buses,
     reporter: Arc<Reporter>,
     exits: Arc<ExitCounters>,
+    _alive: Sender<()>,
 }
 
 impl Runner {

@@ -231,6 +231,7 @@ impl Core {
             (Register::Status, _) if value == 0 => self.reset(),
             (Register::Status, _) => self.advance(value),
             (Register::QueueSelect, _) => state.queue_select = value,
+            (Register::QueueReady, None) if value == 0 => self.retire_queue(),
             (Register::QueueSize, Some(queue)) => queue.size = value.try_into().unwrap_or(0),
             (Register::QueueReady, Some(queue)) => queue.ready = value == 1,
             (Register::QueueDescriptors(which), Some(queue)) => {
@@ -263,6 +264,21 @@ impl Core {
         }
         self.state.status |= status & 0xff & !VIRTIO_CONFIG_S_NEEDS_RESET;
         self.start();
+    }
+
+    /// The one change that a started queue allows: an MMIO driver takes it back before freeing it.
+    fn retire_queue(&mut self) {
+        let index = self.state.queue_select as usize;
+        if self
+            .state
+            .queues
+            .get(index)
+            .is_some_and(|queue| queue.ready)
+        {
+            self.stop();
+            self.state.queues[index].ready = false;
+            self.start();
+        }
     }
 
     fn reset(&mut self) {

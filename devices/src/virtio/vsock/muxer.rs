@@ -246,7 +246,7 @@ impl Muxer {
                 };
                 match token {
                     Some(token) => {
-                        drop(self.update(token, poller, |to| to.guest_packet(&header, &payload)))
+                        self.update(token, poller, |to| to.guest_packet(&header, &payload));
                     }
                     None if header.op == RESET => {}
                     None => self.refusals.push_back(ports),
