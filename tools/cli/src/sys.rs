@@ -11,14 +11,14 @@ pub fn release_unused_memory() {
     unsafe extern "C" {
         // The linker puts these around the program's code and constants.
         static __executable_start: c_void;
-        static __etext: c_void;
+        static etext: c_void;
     }
     #[cfg(target_env = "gnu")]
     // SAFETY: it only returns free pages of the heap to the kernel.
     unsafe {
         libc::malloc_trim(0)
     };
-    let (start, end) = (&raw const __executable_start, &raw const __etext);
+    let (start, end) = (&raw const __executable_start, &raw const etext);
     let page = rustix::param::page_size();
     let length = (end.addr() - start.addr()) / page * page;
     // SAFETY: these pages are a read-only mapping of the program's file, from which the kernel
