@@ -97,6 +97,15 @@ impl Pod {
     }
 }
 
+impl Drop for Pod {
+    fn drop(&mut self) {
+        // An init that has changed its user no longer dies with `unshare`.
+        if self.process.status().is_none() {
+            ProcessStatus(self.pid).signal(Signal::KILL);
+        }
+    }
+}
+
 /// What `/proc` says about the process with this id.
 #[derive(Debug, Clone, Copy)]
 pub struct ProcessStatus(pub u32);
