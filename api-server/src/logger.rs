@@ -81,7 +81,8 @@ pub fn last_words(exit: &Exit) {
     let Some(logger) = LOGGER.get() else {
         return eprintln!("husk-vmm: {}", exit.message);
     };
-    if exit.reason.status() == 0 {
+    // A forced stop was asked for.
+    if exit.reason.status() == 0 || exit.reason == spec::ExitReason::ForcedStop {
         return log::info!("{}", exit.message);
     }
     let mut state = lock(&logger.state);

@@ -87,7 +87,7 @@ fn what_keeps_a_command_from_running_is_said() {
     husk.says(
         &format!("{SMALL} --append rdinit=/nothing -- true"),
         3,
-        "| Kernel panic",
+        "] Kernel panic - not syncing",
     );
     husk.says(
         &format!("{SMALL} --memory 32M -- true"),
