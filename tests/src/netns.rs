@@ -7,7 +7,7 @@ use std::process::Command;
 
 use rustix::thread::move_into_link_name_space;
 
-use crate::{Process, shell};
+use crate::{JAIL_USER, Process, shell};
 
 /// A network namespace that has no name, and so cannot be left behind.
 pub struct Netns(File);
@@ -57,8 +57,8 @@ impl Netns {
         self.enter(|| shell(script))
     }
 
-    /// Adds a tap that any user can attach to, with `address` (such as `10.0.0.1/24`) on this side.
+    /// Adds a tap that a jailed VMM can attach to, with `address` (such as `10.0.0.1/24`) on this side.
     pub fn add_tap(&self, name: &str, address: &str) {
-        self.shell(&format!("ip tuntap add {name} mode tap; ip address add {address} dev {name}; ip link set {name} up"));
+        self.shell(&format!("ip tuntap add {name} mode tap user {JAIL_USER}; ip address add {address} dev {name}; ip link set {name} up"));
     }
 }
