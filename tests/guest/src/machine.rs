@@ -10,7 +10,7 @@ use virtio_drivers::transport::{DeviceType, SomeTransport};
 
 use crate::sys::{self, Physical, peek};
 
-const PCI_CONFIGURATION: u64 = 0xe000_0000;
+pub const PCI_CONFIGURATION: u64 = 0xe000_0000;
 const MMIO_DEVICE_ID: u64 = 8;
 
 /// Offsets in PVH's `hvm_start_info`.

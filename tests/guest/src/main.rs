@@ -10,6 +10,7 @@ extern crate alloc;
 
 mod commands;
 mod machine;
+mod ring;
 mod serial;
 mod sys;
 

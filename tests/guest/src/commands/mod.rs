@@ -1,7 +1,9 @@
 //! What the guest can be told to do. To add a command, write its function and list it in [`ALL`].
 
+mod bench;
 mod block;
 mod console;
+mod hostile;
 mod net;
 mod platform;
 mod rng;
@@ -35,6 +37,15 @@ pub const ALL: &[(&str, Command)] = &[
     ("shell", platform::shell),
     ("pvpanic", platform::pvpanic),
     ("spin", platform::spin),
+    ("bench-block", bench::block),
+    ("bench-send", bench::send),
+    ("bench-receive", bench::receive),
+    ("bench-ping", bench::ping),
+    ("bench-vsock", bench::vsock),
+    ("abuse", hostile::abuse),
+    ("noise", hostile::noise),
+    ("move-bars", hostile::move_bars),
+    ("vsock-flood", hostile::vsock_flood),
 ];
 
 /// Runs `NAME:ARGUMENT:...`.
@@ -53,10 +64,14 @@ pub fn run(machine: &Machine, command: &str) {
 
 pub struct Arguments<'a>(Split<'a, char>);
 
-impl Arguments<'_> {
+impl<'a> Arguments<'a> {
+    fn word(&mut self) -> &'a str {
+        self.0.next().expect("another argument")
+    }
+
     /// The next argument, in decimal or after `0x`.
     fn number(&mut self) -> usize {
-        let word = self.0.next().expect("another argument");
+        let word = self.word();
         word.strip_prefix("0x")
             .map_or(word.parse(), |digits| usize::from_str_radix(digits, 16))
             .expect("a number")
