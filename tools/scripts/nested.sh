@@ -91,10 +91,11 @@ start_file_server() {
 }
 
 # The emulator translates code again for each address that it is loaded at, hence norandmaps.
-# It runs `rep movsb` a byte at a time, hence no ERMS.
+# Its `rep movsb` and AVX are several times slower than the code that programs use without them.
 emulator=(
   timeout --foreground "$deadline" qemu-system-x86_64 -nodefaults -display none -no-reboot
-  -machine 'q35,memory-backend=ram,sata=off,smm=off' -accel tcg -cpu 'max,la57=off,erms=off,fsrm=off' -smp "${HUSK_NESTED_CPUS:-1}"
+  -machine 'q35,memory-backend=ram,sata=off,smm=off' -accel tcg
+  -cpu 'max,la57=off,erms=off,fsrm=off,avx=off,avx2=off' -smp "${HUSK_NESTED_CPUS:-1}"
   -m "$memory" -object "memory-backend-memfd,id=ram,size=$memory,share=on"
   -chardev "socket,id=files,path=$run/files.sock" -device 'vhost-user-fs-pci,chardev=files,tag=machine'
   -device virtio-serial-pci -device 'virtconsole,chardev=console' -device virtio-rng-pci
