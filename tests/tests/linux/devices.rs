@@ -88,7 +88,8 @@ fn a_jailed_vm_in_a_pod_uses_every_device(transport: Transport) {
     let mut hvc0 = vmm.connect("hvc0.sock");
     let mut hvc0_output = Stream::new(hvc0.try_clone().unwrap());
     hvc0_output.expect("guest: ready");
-    hvc0.write_all(b"echo $((6 * 7)) on $(tty)\n").unwrap();
+    hvc0.write_all(b"echo $((6 * 7)) on $(readlink /proc/$$/fd/1)\n")
+        .unwrap();
     hvc0_output.expect("42 on /dev/hvc0");
 
     let data = random_bytes(1, 64 * MIB);
@@ -256,6 +257,7 @@ fn a_block_device_and_a_read_only_disk() {
     let content = random_bytes(3, 4 * MIB);
     vmm.write("sealed", &content);
     vmm.write("backing", &vec![0; 4 * MIB]);
+    shell("test -e /dev/loop-control || modprobe loop");
     let device = LoopDevice(run(Command::new("losetup")
         .args(["--find", "--show"])
         .arg(vmm.path("backing"))));
