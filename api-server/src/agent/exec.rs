@@ -58,7 +58,13 @@ pub fn stream_command(request: &ExecRequest) -> Result<ExecStream> {
     })
 }
 
-pub fn run(agent: &Agent, request: ExecRequest, deadline: Instant) -> Result<ExecOutcome> {
+/// `is_abandoned` tells that nobody waits for the outcome any more.
+pub fn run(
+    agent: &Agent,
+    request: ExecRequest,
+    deadline: Instant,
+    is_abandoned: &dyn Fn() -> bool,
+) -> Result<ExecOutcome> {
     if request.tty.is_some() {
         return Err(Error::bad_request("tty is for /agent/exec-stream"));
     }
@@ -66,7 +72,9 @@ pub fn run(agent: &Agent, request: ExecRequest, deadline: Instant) -> Result<Exe
     let input = request.stdin.unwrap_or_default().0;
     match agent.open(&command, deadline) {
         Ok((_, link)) => collect(link, &input),
-        Err(error) if error.calls_for_fallback() => run_stock(agent, command, input, deadline),
+        Err(error) if error.calls_for_fallback() => {
+            run_stock(agent, command, input, deadline, is_abandoned)
+        }
         Err(error) => Err(error),
     }
 }
@@ -127,6 +135,7 @@ fn run_stock(
     }: ExecStream,
     input: Vec<u8>,
     deadline: Instant,
+    is_abandoned: &dyn Fn() -> bool,
 ) -> Result<ExecOutcome> {
     if cwd.is_some() || user.is_some() {
         let message = "choosing the user or the working folder needs husk-agent in the guest";
@@ -152,6 +161,7 @@ fn run_stock(
         pause = (pause * 2).min(SLOWEST_POLL);
         match agent.call(&status, deadline) {
             Ok(state) if state.exited => break state,
+            Ok(_) if is_abandoned() => return Err(timed_out("may still be running")),
             Ok(_) => {}
             Err(_) if Instant::now() >= deadline => return Err(timed_out("may still be running")),
             Err(error) => return Err(error),

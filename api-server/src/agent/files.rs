@@ -123,7 +123,9 @@ fn upload_stock(
             command,
             ..ExecRequest::default()
         };
-        if !exec::run(agent, request, Instant::now() + patience).is_ok_and(|chmod| chmod.success) {
+        if !exec::run(agent, request, Instant::now() + patience, &|| false)
+            .is_ok_and(|chmod| chmod.success)
+        {
             log::warn!("cannot run chmod in the guest, so {path:?} has the agent's default mode");
         }
     }

@@ -201,7 +201,10 @@ pub fn status(call: &mut Call) -> Result<Response> {
 pub fn exec(call: &mut Call) -> Result<Response> {
     let request = call.exec_request()?;
     let deadline = Instant::now() + call.timeout.unwrap_or(EXEC_TIMEOUT);
-    Ok(Response::json(&exec::run(call.agent, request, deadline)?))
+    let outcome = exec::run(call.agent, request, deadline, &|| {
+        call.request.is_abandoned()
+    })?;
+    Ok(Response::json(&outcome))
 }
 
 pub fn exec_stream(call: &mut Call) -> Result<Response> {

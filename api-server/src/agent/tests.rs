@@ -202,7 +202,8 @@ fn a_process_succeeds_only_with_exit_code_zero_and_no_signal() {
             command: vec!["true".into()],
             ..ExecRequest::default()
         };
-        exec::run(&agent, request, within(LONG)).map(|outcome| (outcome.success, outcome.exit))
+        exec::run(&agent, request, within(LONG), &|| false)
+            .map(|outcome| (outcome.success, outcome.exit))
     };
     assert_eq!(
         run(json!({ "exited": true, "exitcode": 0 })).unwrap(),
@@ -216,6 +217,19 @@ fn a_process_succeeds_only_with_exit_code_zero_and_no_signal() {
         run(json!({ "exited": true })).unwrap_err().kind,
         FaultKind::BadReply
     );
+}
+
+#[test]
+fn a_process_that_nobody_waits_for_is_no_longer_polled() {
+    let agent = agent(Transport::Port, |_, guest| {
+        answer(guest, json!({ "pid": 1, "exited": false }))
+    });
+    let request = ExecRequest {
+        command: vec!["sleep".into()],
+        ..ExecRequest::default()
+    };
+    let error = exec::run(&agent, request, within(LONG * 1000), &|| true).unwrap_err();
+    assert_eq!(error.kind, FaultKind::TimedOut);
 }
 
 #[test]

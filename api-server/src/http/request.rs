@@ -5,6 +5,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 
+use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags};
 use serde::de::DeserializeOwned;
 
@@ -199,6 +200,15 @@ impl Request<'_> {
 
     pub fn json<T: DeserializeOwned>(&mut self) -> Result<T, Refusal> {
         Ok(spec::parse(&self.body()?)?)
+    }
+
+    /// Whether the client has hung up.
+    pub fn is_abandoned(&self) -> bool {
+        let mut watched = [PollFd::new(
+            self.connection.ticket.stream(),
+            PollFlags::empty(),
+        )];
+        rustix::event::poll(&mut watched, Some(&Timespec::default())) == Ok(1)
     }
 
     /// Those that came with the request, once its body has been read.

@@ -6,7 +6,7 @@ use std::net::TcpStream;
 use husk_tests::*;
 use rustix::process::Signal;
 
-use crate::run::{SMALL, with_root};
+use crate::run::{SMALL, greeting, pod_on, with_root};
 
 const SENTINEL: &str =
     "husk probe --timeout 2m --file /run/cluster-api/bootstrap-success.complete --equals success";
@@ -251,4 +251,65 @@ fn the_stock_agent_serves_the_same_commands() {
     run.signal(Signal::TERM);
     assert_eq!(run.exit_code(), 0);
     run.stdout.expect("guest: shutting down");
+}
+
+#[test]
+fn a_clone_with_the_stock_agent_gets_the_time_and_its_pods_address() {
+    let (husk, node) = (Husk::with(&["small-kernel", "qemu-agent"]), Netns::new());
+    let machine = "--kernel $FIXTURES/small-kernel/vmlinux --disk $FIXTURES/qemu-agent/root.ext4";
+    let mut first = pod_on(
+        &node,
+        2,
+        &husk,
+        &format!("husk run {machine} -m 128 --append quiet"),
+    );
+    wait_for_agent(&husk);
+    first
+        .process
+        .send("udhcpc -q -n -O staticroutes; date -s 2001-01-01; nc -ll -p 80 -e date +%s\n");
+    assert!(greeting(&node, 2).starts_with("978"));
+    husk.run("husk snapshot --stop saved");
+    assert_eq!(first.process.exit_code(), 4);
+
+    let _clone = pod_on(&node, 3, &husk, "husk run --from-snapshot saved");
+    let now = std::time::UNIX_EPOCH.elapsed().unwrap().as_secs();
+    assert!(now.abs_diff(greeting(&node, 3).trim().parse().unwrap()) < 600);
+}
+
+#[test]
+fn on_a_disk_husk_agent_can_be_init_or_a_service() {
+    let husk = Husk::with(&["small-kernel", "busybox"]);
+    husk.run(
+        "cp -a $FIXTURES/busybox/root/. root; cp $(command -v husk-agent) root/etc/services.d/
+         mke2fs -qt ext4 -d root root.ext4 64M",
+    );
+    let line = "husk run --name vm --kernel $FIXTURES/small-kernel/vmlinux --disk root.ext4,write";
+    let mut run = husk.spawn(&format!(
+        "{line} --agent-network --append 'quiet init=/etc/services.d/husk-agent'"
+    ));
+    husk.run("husk probe --wait 5m --file /proc/sys/kernel/hostname --equals vm");
+    husk.run("husk exec sh -c 'echo kept >/note; touch /run/gone; (trap \"\" TERM; exec sleep 999) >/log 2>&1 &'");
+    api(&husk).action("SendCtrlAltDel");
+    run.stderr.expect("vm is rebooting");
+    wait_for_agent(&husk);
+    assert_eq!(
+        husk.run("husk exec sh -c 'cat /note; ls /run; dmesg | grep -c recovery; true'"),
+        "kept\n0"
+    );
+    husk.attempt("husk exec poweroff");
+    assert_eq!(run.exit_code(), 0);
+    assert!(
+        !husk
+            .run("e2fsck -fn root.ext4; dumpe2fs -h root.ext4")
+            .contains("needs_recovery")
+    );
+
+    // Without acpid, only the agent can shut the guest down.
+    let outcome = husk.attempt(&format!(
+        "{line} --grace-period 5m -- sh -c 'killall acpid; cat /note'"
+    ));
+    assert_eq!(
+        (outcome.code, &*outcome.stdout, &*outcome.stderr),
+        (0, "kept\n", "")
+    );
 }

@@ -118,7 +118,7 @@ fn sigterm_during_boot_shuts_the_guest_down_once_it_listens() {
 }
 
 /// Runs `line` in a pod at 10.9.0.`host`, which has a /32 address, as under Calico.
-fn pod_on(node: &Netns, host: u8, husk: &Husk, line: &str) -> Pod {
+pub fn pod_on(node: &Netns, host: u8, husk: &Husk, line: &str) -> Pod {
     let netns = Netns::new();
     node.shell(&format!(
         "ip link add pod{host} mtu 1400 type veth peer eth0 mtu 1400 netns {}; ip link set pod{host} up
@@ -134,6 +134,12 @@ fn pod_on(node: &Netns, host: u8, husk: &Husk, line: &str) -> Pod {
     Pod::run(netns, command.env("KUBERNETES_SERVICE_HOST", "10.9.0.1"))
 }
 
+/// What the server on port 80 of that pod says.
+pub fn greeting(node: &Netns, host: u8) -> String {
+    let connect = || std::net::TcpStream::connect(format!("10.9.0.{host}:80")).ok();
+    std::io::read_to_string(wait_for("the guest's server", || node.enter(connect))).unwrap()
+}
+
 #[test]
 fn three_clones_have_their_own_pods_addresses_the_time_and_their_own_random_numbers() {
     let (husk, node) = (with_root(), Netns::new());
@@ -147,10 +153,12 @@ fn three_clones_have_their_own_pods_addresses_the_time_and_their_own_random_numb
     assert_eq!(husk.run("husk exec sh -c 'echo still here'"), "still here");
     first.kill();
 
-    let script = "date +%s; ip -4 -o address show eth0 | wc -l; head -c 16 /dev/urandom | xxd -p; echo up; cat";
-    let line =
-        |host| format!("husk run --name clone{host} --from-snapshot saved -- sh -c '{script}'");
-    let mut clones = [3, 4, 5].map(|host| (host, pod_on(&node, host, &husk, &line(host))));
+    let script = "date +%s; ip -4 -o address show eth0 | wc -l; head -c 16 /dev/urandom | xxd -p; echo up; nc -l -p 80 -e echo hello";
+    let mut clones = [(3, "bridge"), (4, "tc"), (5, "masquerade")].map(|(host, binding)| {
+        let line =
+            format!("husk run --from-snapshot saved --network {binding} -- sh -c '{script}'");
+        (host, pod_on(&node, host, &husk, &line))
+    });
     let mut draws = std::collections::BTreeSet::new();
     for (host, clone) in &mut clones {
         let output = clone.process.stdout.expect("up\n");
@@ -163,7 +171,7 @@ fn three_clones_have_their_own_pods_addresses_the_time_and_their_own_random_numb
             "{output}"
         );
         assert!(draws.insert(draw.to_owned()));
-        node.shell(&format!("ping -c 1 -w 60 10.9.0.{host}"));
+        assert_eq!(greeting(&node, *host), "hello\n");
     }
 }
 
@@ -177,9 +185,6 @@ fn in_a_pod_the_agent_takes_the_pods_address_without_dhcp() {
         "pod\n1400\n192.0.2.1 via 10.9.0.1 dev eth0",
     );
     node.shell("ping -c 1 -w 60 fd09:7::2");
-    let stream = wait_for("the guest's server", || {
-        node.enter(|| std::net::TcpStream::connect("10.9.0.7:80").ok())
-    });
-    assert_eq!(std::io::read_to_string(stream).unwrap(), "hello\n");
+    assert_eq!(greeting(&node, 7), "hello\n");
     assert_eq!(pod.process.exit_code(), 0);
 }

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use protocol::api::{EXEC_UPGRADE, ExecOutcome, ExecRequest, FaultKind};
 use protocol::frame::{self, Frame, INPUT_WINDOW};
 use protocol::{Base64, Exit};
@@ -211,6 +211,32 @@ fn send_input(remote: &Remote, unacknowledged: &SyncSender<()>) -> Result<()> {
 pub fn collect(api: &Api, request: &ExecRequest, timeout: Duration) -> Result<ExecOutcome> {
     api.put(&agent_route("/exec", timeout, &[]), request)?
         .json()
+}
+
+/// Runs a helper program that has to succeed.
+pub fn output_of(api: &Api, words: &[&str]) -> Result<Vec<u8>> {
+    let command = words.iter().copied().map(String::from).collect();
+    let outcome = collect(
+        api,
+        &ExecRequest {
+            command,
+            ..ExecRequest::default()
+        },
+        AGENT_PATIENCE,
+    )
+    .with_context(|| format!("this needs {} in the guest", words[0]))?;
+    let errors = terminal::printable(String::from_utf8_lossy(&outcome.stderr.0).trim());
+    ensure!(
+        outcome.success,
+        "{} failed in the guest: {errors}",
+        words[0]
+    );
+    ensure!(
+        !outcome.truncated,
+        "the output of {} is over 16 MiB",
+        words[0]
+    );
+    Ok(outcome.stdout.0)
 }
 
 /// Does for the stock agent what a [`Session`] does: all the input first, the output at the end.

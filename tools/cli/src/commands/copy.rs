@@ -9,11 +9,11 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use protocol::api::{ExecRequest, FaultKind, MODE_HEADER};
+use protocol::api::{FaultKind, MODE_HEADER};
 
 use crate::api::{AGENT_PATIENCE, Api, Response, agent_route, fault_kind};
 use crate::registry::{Target, parse_name};
-use crate::terminal::{self, printable};
+use crate::terminal;
 use crate::{session, stdio};
 
 #[derive(clap::Args)]
@@ -86,25 +86,8 @@ impl Guest {
     }
 
     fn run(&self, words: &[&str]) -> Result<String> {
-        let command = words.iter().copied().map(String::from).collect();
-        let request = ExecRequest {
-            command,
-            ..ExecRequest::default()
-        };
-        let outcome = session::collect(&self.0, &request, AGENT_PATIENCE)
-            .with_context(|| format!("copying a folder needs {} in the guest", words[0]))?;
-        let errors = String::from_utf8_lossy(&outcome.stderr.0);
-        ensure!(
-            outcome.success,
-            "{} failed in the guest: {}",
-            words[0],
-            printable(errors.trim())
-        );
-        ensure!(
-            !outcome.truncated,
-            "the folder holds too many files; pack it first"
-        );
-        String::from_utf8(outcome.stdout.0).context("a name in the guest's folder is not UTF-8")
+        let output = session::output_of(&self.0, words).context("cannot copy the folder")?;
+        String::from_utf8(output).context("a name in the guest's folder is not UTF-8")
     }
 
     fn put(&self, local: &Path, remote: &str) -> Result<()> {

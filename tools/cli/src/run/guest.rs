@@ -7,8 +7,10 @@ use launcher::GuestInterface;
 use protocol::api::{AgentStatus, FaultKind};
 use protocol::command::Empty;
 use protocol::network::{Interface, Neighbour, NetworkSettings, Route};
+use serde_json::Value;
 
 use crate::api::{AGENT_PATIENCE, Api, agent_route, fault_kind};
+use crate::session;
 use crate::terminal::complain;
 
 /// The same that the DHCP server would give.
@@ -70,10 +72,11 @@ impl GuestSetup {
         }
         match api.put(&route("/network"), &self.network) {
             Err(error) if self.is_clone && fault_kind(&error) == Some(FaultKind::Unsupported) => {
-                if !self.network.interfaces.is_empty() {
-                    complain(
-                        "the clone keeps the snapshot's addresses: changing them needs husk-agent",
-                    );
+                // The clone is of use without it, and the user can do it by hand.
+                if let Err(error) = set_interfaces_with_ip(api, &self.network.interfaces) {
+                    complain(format_args!(
+                        "cannot give the clone its addresses: {error:#}"
+                    ));
                 }
                 Ok(())
             }
@@ -82,6 +85,49 @@ impl GuestSetup {
                 .context("cannot set the guest's network up"),
         }
     }
+}
+
+/// For the stock agent, which can only run programs. A DHCP client in the guest sees the link go
+/// down and up, and fetches the rest.
+fn set_interfaces_with_ip(api: &Api, interfaces: &[Interface]) -> Result<()> {
+    if interfaces.is_empty() {
+        return Ok(());
+    }
+    let links: Vec<Value> = api.get(&agent_route("/info/interfaces", AGENT_PATIENCE, &[]))?;
+    let names = links
+        .iter()
+        .filter_map(|link| link["name"].as_str())
+        .filter(|name| *name != "lo");
+    for (name, interface) in names.zip(interfaces) {
+        // Only the name comes from the guest, and it stays one word.
+        let ip = |words: String| {
+            let words = words
+                .split(' ')
+                .map(|word| if word == "{}" { name } else { word });
+            session::output_of(api, &["ip"].into_iter().chain(words).collect::<Vec<_>>())
+        };
+        ip("link set dev {} down".into())?;
+        ip("address flush dev {}".into())?;
+        let mac = interface.mac.iter().map(|mac| format!("address {mac}"));
+        let mtu = interface.mtu.map(|mtu| format!("mtu {mtu}"));
+        for setting in mac.chain(mtu).chain(["up".into()]) {
+            ip(format!("link set dev {{}} {setting}"))?;
+        }
+        for address in &interface.addresses {
+            ip(format!("address replace {address} dev {{}}"))?;
+        }
+        for Route {
+            destination,
+            gateway,
+        } in &interface.routes
+        {
+            let via = gateway
+                .map(|gateway| format!(" via {gateway}"))
+                .unwrap_or_default();
+            ip(format!("route replace {destination}{via} dev {{}}"))?;
+        }
+    }
+    Ok(())
 }
 
 /// A clone's agent was running before, and does not announce itself. Finding it raises the event.

@@ -206,13 +206,18 @@ impl Options {
             plan.networks = Some(std::mem::take(&mut flags.networks));
         }
         plan.name = self.name.take().or(plan.name);
+        // A cloud image learns its host name from the seed.
+        let wants_seed = flags.hostname.is_some()
+            && self.manifest.is_none()
+            && matches!(plan.boot, Boot::Firmware(_));
         plan.hostname = flags.hostname.take().or(plan.hostname);
         plan.memory_mib = flags.memory.or(plan.memory_mib);
         plan.uuid = flags.uuid.take().or(plan.uuid);
         plan.serial_number = flags.serial_number.take().or(plan.serial_number);
         plan.agent_network |= flags.agent_network;
         plan.disks.append(&mut flags.disks);
-        plan.disks.extend(self.cloud_init.read()?.map(Disk::seed));
+        plan.disks
+            .extend(self.cloud_init.read(wants_seed)?.map(Disk::seed));
         let seeds = plan
             .disks
             .iter()
@@ -226,10 +231,10 @@ impl Options {
 }
 
 impl CloudInitFlags {
-    fn read(&self) -> Result<Option<CloudInit>> {
+    fn read(&self, is_wanted: bool) -> Result<Option<CloudInit>> {
         let files = [&self.user_data, &self.network_data];
         let has_files = files.iter().any(|file| file.is_some()) || !self.ssh_keys.is_empty();
-        if !has_files && self.seed.is_none() && self.instance_id.is_none() {
+        if !is_wanted && !has_files && self.seed.is_none() && self.instance_id.is_none() {
             return Ok(None);
         }
         let mut ssh_keys = Vec::new();
