@@ -1,7 +1,7 @@
 //! How the guest ends, and how it is asked to.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::atomic::{AtomicU8, AtomicU16, Ordering};
 
 use serde::{Deserialize, Serialize};
 
@@ -19,11 +19,14 @@ pub enum AcpiEvent {
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct PowerState {
     events: u8,
+    pm1_enable: u16,
 }
 
-/// The registers of hardware-reduced ACPI: sleep, reset, and a generic event device.
+/// ACPI's registers: sleep, reset, a generic event device, and the least of the PM1 blocks.
 pub struct Power {
     events: AtomicU8,
+    /// No PM1 event ever happens, but the guest checks that what it enables stays enabled.
+    pm1_enable: AtomicU16,
     irq: Bell,
     platform: Arc<dyn Platform>,
 }
@@ -33,14 +36,21 @@ impl Power {
     pub const RESET: u64 = 1;
     /// Reading it clears it.
     pub const EVENTS: u64 = 2;
-    pub const LEN: u64 = 3;
+    /// Two bytes of status, then two of enable bits.
+    pub const PM1_EVENT: u64 = 4;
+    const PM1_ENABLE: u64 = 6;
+    /// Its high byte is laid out as the sleep register is.
+    pub const PM1_CONTROL: u64 = 8;
+    pub const LEN: u64 = 10;
     /// The sleep type of S5.
     pub const SOFT_OFF: u8 = 5;
     const SLEEP_ENABLE: u8 = 0x20;
+    const SCI_ENABLED: u16 = 1;
 
     pub fn new(irq: Bell, platform: Arc<dyn Platform>, saved: Option<PowerState>) -> Self {
         Self {
-            events: saved.map_or(0, |state| state.events).into(),
+            events: saved.as_ref().map_or(0, |state| state.events).into(),
+            pm1_enable: saved.map_or(0, |state| state.pm1_enable).into(),
             irq,
             platform,
         }
@@ -54,20 +64,33 @@ impl Power {
     pub fn save(&self) -> PowerState {
         PowerState {
             events: self.events.load(Ordering::SeqCst),
+            pm1_enable: self.pm1_enable.load(Ordering::SeqCst),
         }
     }
 }
 
 impl BusDevice for Power {
     fn read(&self, offset: u64, data: &mut [u8]) {
-        if let (Self::EVENTS, [byte]) = (offset, data) {
-            *byte = self.events.swap(0, Ordering::SeqCst);
-        }
+        let value = match offset {
+            Self::EVENTS => self.events.swap(0, Ordering::SeqCst).into(),
+            Self::PM1_ENABLE => self.pm1_enable.load(Ordering::SeqCst),
+            Self::PM1_CONTROL => Self::SCI_ENABLED,
+            _ => 0,
+        };
+        data.fill(0);
+        data.iter_mut()
+            .zip(value.to_le_bytes())
+            .for_each(|(byte, read)| *byte = read);
     }
 
     fn write(&self, offset: u64, data: &[u8]) {
         match (offset, data) {
-            (Self::SLEEP, &[value]) if value == Self::SOFT_OFF << 2 | Self::SLEEP_ENABLE => {
+            (Self::PM1_ENABLE, &[low, high]) => self
+                .pm1_enable
+                .store(u16::from_le_bytes([low, high]), Ordering::SeqCst),
+            (Self::SLEEP, &[value]) | (Self::PM1_CONTROL, &[_, value])
+                if value == Self::SOFT_OFF << 2 | Self::SLEEP_ENABLE =>
+            {
                 self.platform.report(Report::PowerOff);
             }
             (Self::RESET, _) => self.platform.report(Report::Reset),

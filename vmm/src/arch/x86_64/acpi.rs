@@ -1,4 +1,4 @@
-//! Hardware-reduced ACPI: processors, the PCI bus, MMIO devices, power, and the generation id.
+//! ACPI: processors, the PCI bus, MMIO devices, power, and the generation id.
 
 use std::ops::Range;
 
@@ -33,7 +33,9 @@ pub fn tables(plan: &Plan<'_>) -> Vec<u8> {
         place(&FACS::new()),
     );
     let mut xsdt = XSDT::new(OEM, PRODUCT, 1);
-    xsdt.add_entry(place(&fadt(dsdt, facs)));
+    let boot = plan.config.boot_source.as_ref();
+    let has_firmware = boot.is_some_and(|boot| boot.firmware_path.is_some());
+    xsdt.add_entry(place(&fadt(dsdt, facs, has_firmware)));
     xsdt.add_entry(place(&table(b"APIC", 5, &madt(plan))));
     if plan.pci {
         // One window, for bus 0 of segment 0.
@@ -54,7 +56,7 @@ fn table(signature: &[u8; 4], revision: u8, body: &[u8]) -> Sdt {
     table
 }
 
-fn fadt(dsdt: u64, facs: u64) -> impl Aml {
+fn fadt(dsdt: u64, facs: u64, has_firmware: bool) -> impl Aml {
     const HAS_8042: u16 = 1 << 1;
     const NO_VGA: u16 = 1 << 2;
     let port = |offset| {
@@ -69,11 +71,20 @@ fn fadt(dsdt: u64, facs: u64) -> impl Aml {
     let mut fadt = FADTBuilder::new(OEM, PRODUCT, 1)
         .dsdt_64(dsdt)
         .firmware_ctrl_64(facs)
-        .flag(Flags::HwReducedAcpi)
         .flag(Flags::ResetRegSup)
         .flag(Flags::PwrButton)
         .flag(Flags::SlpButton);
-    (fadt.sleep_control_reg, fadt.sleep_status_reg) = (port(Power::SLEEP), port(Power::SLEEP));
+    if has_firmware {
+        // SeaBIOS leaves the PIT ticking on vector 8. On a hardware-reduced machine Linux would
+        // never mask the PIC, and take the first tick for a double fault.
+        let block = |offset| ((POWER_PORTS.start + offset) as u32).into();
+        (fadt.pm1a_evt_blk, fadt.pm1_evt_len) = (block(Power::PM1_EVENT), 4);
+        (fadt.pm1a_cnt_blk, fadt.pm1_cnt_len) = (block(Power::PM1_CONTROL), 2);
+        fadt.sci_int = (SCI_PIN as u16).into();
+    } else {
+        fadt = fadt.flag(Flags::HwReducedAcpi);
+        (fadt.sleep_control_reg, fadt.sleep_status_reg) = (port(Power::SLEEP), port(Power::SLEEP));
+    }
     (fadt.reset_reg, fadt.reset_value) = (port(Power::RESET), 1);
     fadt.iapc_boot_arch = (HAS_8042 | NO_VGA).into();
     fadt.century = Rtc::CENTURY;

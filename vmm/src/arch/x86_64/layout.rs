@@ -51,6 +51,8 @@ pub const PINS: u32 = 24;
 pub const KEYBOARD_PIN: u32 = 1;
 pub const SERIAL_PIN: u32 = 4;
 pub const ACPI_EVENT_PIN: u32 = 9;
+/// Never raised. Only firmware boot has it, and that uses PCI, whose devices take no pins.
+pub const SCI_PIN: u32 = 10;
 /// The pins that no PC driver claims unasked.
 const DEVICE_PINS: [u32; 17] = [
     5, 6, 7, 10, 11, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 3,
