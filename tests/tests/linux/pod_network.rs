@@ -14,7 +14,7 @@ const TAKE_IPV4: &str = "dhclient -1 eth0 2>/dev/null; ip address flush dev eth0
 const TAKE_IPV6: &str =
     "until ip -6 route | grep -q default && ! ip address | grep -q tentative; do sleep 0.1; done
     dhclient -6 -1 eth0 2>/dev/null; while ip address | grep -q tentative; do sleep 0.1; done";
-const ECHO_SERVER: &str = "socat TCP6-LISTEN:7,fork,reuseaddr PIPE >/dev/null 2>&1 &
+const ECHO_SERVER: &str = "socat TCP6-LISTEN:7,fork,reuseaddr EXEC:cat,nofork >/dev/null 2>&1 &
     until grep -q :0007 /proc/net/tcp6; do sleep 0.1; done";
 
 fn boot(vmm: &mut Vmm, script: &[&str]) {
