@@ -98,6 +98,15 @@ pub struct Args {
     pub vmm_args: Vec<OsString>,
 }
 
+impl Args {
+    pub fn names_a_pod(&self) -> bool {
+        self.pod_pid.is_some()
+            || self.pod_uuid.is_some()
+            || self.pod_socket.is_some()
+            || self.pod_fd.is_some()
+    }
+}
+
 /// A value for one of a cgroup's files.
 #[derive(Debug, Clone)]
 pub struct Setting {

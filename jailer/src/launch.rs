@@ -28,12 +28,21 @@ const API_SOCKET: &str = "api.sock";
 
 /// Returns the jailer's exit status.
 pub fn run(args: &Args, started: StartTime) -> Result<u8> {
+    let privileged = rustix::thread::capabilities(None)
+        .is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_ADMIN));
+    if !privileged && args.unprivileged.is_none() {
+        refuse!("cannot build a jail without root's privileges (CAP_SYS_ADMIN)");
+    }
+    let proc = Proc::open(&args.proc)?;
+    if args.names_a_pod() && args.unprivileged.is_none() {
+        pod::run_from_read_only_mount(&args.proc).step("protect the jailer's file from the pod")?;
+    }
     let connection = match (args.pod_fd, &args.pod_socket) {
         (Some(fd), _) => Some(Connection::inherit(fd)?),
         (_, Some(path)) => Some(Connection::dial(&args.proc, path)?),
         _ => None,
     };
-    let result = launch(args, started, connection.as_ref());
+    let result = launch(args, started, &proc, connection.as_ref());
     if let (Err(error), Some(connection)) = (&result, connection) {
         // The error is printed too, in case the launcher no longer listens.
         let _ = connection.tell(&Answer::Refused(error.to_string()), &[]);
@@ -56,27 +65,26 @@ pub fn clean_up(args: &Args) -> Result<()> {
     Jail::claim(&proc, &args.chroot_base_dir, &name, id)?.remove(&proc)
 }
 
-fn launch(args: &Args, started: StartTime, connection: Option<&Connection>) -> Result<u8> {
-    let privileged = rustix::thread::capabilities(None)
-        .is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_ADMIN));
-    if !privileged && args.unprivileged.is_none() {
-        refuse!("cannot build a jail without root's privileges (CAP_SYS_ADMIN)");
-    }
+fn launch(
+    args: &Args,
+    started: StartTime,
+    proc: &Proc,
+    connection: Option<&Connection>,
+) -> Result<u8> {
     sys::keep_child_statuses();
-    let proc = Proc::open(&args.proc)?;
-    let (pod, launcher) = find_pod(args, &proc, connection)?;
+    let (pod, launcher) = find_pod(args, proc, connection)?;
     let requests = match &launcher {
         Some(launcher) if args.network.is_empty() => launcher.request.networks.clone(),
         _ => args.network.clone(),
     };
-    let rights = enter_network(args, &proc, pod.as_ref(), launcher.as_ref(), &requests)?;
-    let mut plan = prepare(args, started, &proc, pod, launcher)?;
+    let rights = enter_network(args, proc, pod.as_ref(), launcher.as_ref(), &requests)?;
+    let mut plan = prepare(args, started, proc, pod, launcher)?;
 
     let detach = args.daemonize || args.new_pid_ns || connection.is_some();
     if !detach && plan.pod.is_none() && requests.is_empty() {
         plan.jail
             .iter_mut()
-            .try_for_each(|jail| jail.record_vmm(&proc, getpid()))?;
+            .try_for_each(|jail| jail.record_vmm(proc, getpid()))?;
         return spawn::in_place(&plan);
     }
 
@@ -89,7 +97,7 @@ fn launch(args: &Args, started: StartTime, connection: Option<&Connection>) -> R
         None if !network.responder_taps.is_empty() => Some(Dhcp {
             interfaces: &network.interfaces,
             taps: std::mem::take(&mut network.responder_taps),
-            root: resolver_root(&proc, plan.pod.as_ref())?,
+            root: resolver_root(proc, plan.pod.as_ref())?,
         }),
         _ => None,
     };
@@ -101,7 +109,7 @@ fn launch(args: &Args, started: StartTime, connection: Option<&Connection>) -> R
     let mut announce = || {
         plan.jail
             .iter_mut()
-            .try_for_each(|jail| jail.record_vmm(&proc, vmm.pid))?;
+            .try_for_each(|jail| jail.record_vmm(proc, vmm.pid))?;
         let Some(connection) = connection else {
             return Ok(());
         };

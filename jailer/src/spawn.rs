@@ -1,8 +1,7 @@
 //! The processes between the jailer and the VMM.
 //!
 //! ```text
-//! jailer ── worker ──┬── DHCP server (only where no launcher runs one)
-//!                    └── [go-between] ── VMM
+//! jailer ── worker ── [go-between] ── VMM ── [DHCP server, where no launcher runs one]
 //! ```
 //!
 //! The jailer keeps its privilege until the VMM runs, so that it can undo a failed launch. The
@@ -10,7 +9,7 @@
 //! others can see it. The go-between leaves the VMM an orphan there, for the pod's init to adopt.
 
 use std::io::{self, Read};
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 
 use launcher::protocol::{self, Received};
@@ -22,7 +21,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::confine::{Plan, cpu_time};
 use crate::error::{Error, Result, Step, refuse};
-use crate::privileges;
 use crate::sys::{self, Signals};
 
 const MAX_RESOLV_CONF_LEN: u64 = 64 * 1024;
@@ -120,12 +118,22 @@ fn work(
 ) -> Result<std::convert::Infallible> {
     process::setsid().step("start a session")?;
     plan.enter()?;
-    let server = dhcp.map(|dhcp| start_dhcp(plan, dhcp)).transpose()?;
     plan.seal()?;
 
-    let listeners: Vec<_> = server.iter().chain([reporter]).collect();
     let mut keep = plan.descriptors();
-    keep.extend(listeners.iter().map(|stream| stream.as_raw_fd()));
+    keep.push(reporter.as_raw_fd());
+    let dhcp = dhcp.map(
+        |Dhcp {
+             interfaces,
+             taps,
+             root,
+         }| {
+            let tap_numbers: Vec<_> = taps.iter().map(AsRawFd::as_raw_fd).collect();
+            keep.extend(&tap_numbers);
+            let dns = Dns::new(&resolv_conf(root).unwrap_or_default(), None);
+            (Responder::new(interfaces, taps, dns), tap_numbers)
+        },
+    );
     sys::close_others_then(&keep, |closed| {
         let become_vmm = || {
             closed.step("close descriptors")?;
@@ -142,55 +150,35 @@ fn work(
                 return Ok(());
             }
             let pidfd = process::pidfd_open(process::getpid(), PidfdFlags::empty()).step(step)?;
-            for listener in listeners {
-                protocol::send(
-                    listener,
-                    &Report::Ready {
-                        inner_pid: std::process::id(),
-                    },
-                    &[pidfd.as_fd()],
-                )
-                .step(step)?;
+            if let Some((responder, taps)) = dhcp {
+                start_dhcp(responder, taps, pidfd.as_fd())?;
             }
+            let ready = Report::Ready {
+                inner_pid: std::process::id(),
+            };
+            protocol::send(reporter, &ready, &[pidfd.as_fd()]).step(step)?;
             plan.exec(spent).map(drop)
         };
         become_vmm().map_or_else(|error| report_failure(reporter, error), |()| 0)
     })
 }
 
-/// Forks a server that lives as long as the VMM whose `Ready` it gets on the returned socket.
+/// Forks a server that lives as long as the VMM.
 ///
-/// It is in the pod's cgroup but not its PID namespace, since it runs from the host's files.
-fn start_dhcp(plan: &Plan, dhcp: Dhcp) -> Result<UnixStream> {
+/// It has to be in the pod's PID namespace, whose init ends last. A runtime that found it still in
+/// the cgroup after that would leave the cgroup behind.
+fn start_dhcp(responder: Responder, mut keep: Vec<RawFd>, vmm: BorrowedFd) -> Result<()> {
     let step = "start the DHCP server";
-    let (ours, theirs) = UnixStream::pair().step(step)?;
     if sys::fork().step(step)?.is_some() {
-        return Ok(ours);
+        return Ok(());
     }
-    let keep: Vec<_> = dhcp
-        .taps
-        .iter()
-        .chain([&dhcp.root])
-        .map(AsRawFd::as_raw_fd)
-        .chain([theirs.as_raw_fd()])
-        .collect();
+    keep.push(vmm.as_raw_fd());
     sys::close_others_then(&keep, |closed| {
         let serve = || {
             closed.step(step)?;
-            privileges::drop_all(plan.user.as_ref())?;
             Signals::block_only(&[]).step(step)?;
             rustix::thread::set_name(c"husk-dhcp").step(step)?;
-            let dns = Dns::new(&resolv_conf(dhcp.root).unwrap_or_default(), None);
-            // No word from the VMM means that the launch failed, which the jailer reports.
-            let Some(vmm) = protocol::receive::<Report>(&theirs, None)
-                .ok()
-                .and_then(|mut ready| ready.descriptors.pop())
-            else {
-                return Ok(());
-            };
-            Responder::new(dhcp.interfaces, dhcp.taps, dns)
-                .serve(vmm.as_fd())
-                .step("serve DHCP")
+            responder.serve(vmm).step("serve DHCP")
         };
         serve()
             .inspect_err(|error| eprintln!("husk-jailer: {error}"))

@@ -42,6 +42,25 @@ pub fn unshare_pids() -> io::Result<()> {
     Ok(unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWPID) }?)
 }
 
+/// Makes a detached mount read-only. Linux has this from 5.12.
+pub fn make_read_only(mount: BorrowedFd) -> io::Result<()> {
+    // `struct mount_attr`: flags to set, flags to clear, propagation, user namespace.
+    let change = [libc::MOUNT_ATTR_RDONLY, 0, 0, 0];
+    let (fd, len) = (mount.as_raw_fd(), size_of_val(&change));
+    // SAFETY: the kernel reads the empty path, and `len` bytes of `change`.
+    let result = unsafe {
+        libc::syscall(
+            libc::SYS_mount_setattr,
+            fd,
+            c"".as_ptr(),
+            libc::AT_EMPTY_PATH,
+            change.as_ptr(),
+            len,
+        )
+    };
+    check(result as c_int).map(drop)
+}
+
 /// A copy of a descriptor that the jailer inherited.
 pub fn inherited(fd: RawFd) -> io::Result<OwnedFd> {
     // SAFETY: duplicating touches no memory, and fails if `fd` is not open.

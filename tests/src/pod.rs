@@ -67,10 +67,14 @@ impl Pod {
             .args(variables)
             .arg(command.get_program())
             .args(command.get_args());
-        let process = netns.enter(|| Process::spawn(&mut wrapper));
+        let mut process = netns.enter(|| Process::spawn(&mut wrapper));
 
+        // A command may be over before it is seen.
         let pid = wait_for("the pod's init", || {
-            ProcessStatus(process.id()).children().pop()
+            ProcessStatus(process.id())
+                .children()
+                .pop()
+                .or_else(|| process.status().map(|_| process.id()))
         });
         let is_wrapper = |line: Vec<u8>| {
             line.is_empty()

@@ -3,6 +3,7 @@
 mod consent;
 mod search;
 mod secret;
+mod shield;
 
 use std::fs::File;
 use std::io::Write;
@@ -15,6 +16,7 @@ use rustix::thread::{ThreadNameSpaceType as Kind, move_into_thread_name_spaces};
 pub use self::consent::{Connection, Launcher};
 pub use self::search::find_by_uuid;
 pub use self::secret::Secret;
+pub use self::shield::run_from_read_only_mount;
 use crate::error::{Result, Step, refuse};
 use crate::privileges::User;
 use crate::procfs::{Proc, Process};

@@ -43,3 +43,18 @@ fn a_cgroup_that_passes_controllers_to_its_children() {
         "1073741824\n"
     );
 }
+
+#[test]
+fn a_jailer_in_a_cgroup_namespace_of_its_own_finds_the_pod() {
+    let (pod, container, jails) = (Pod::idle(), Cgroup::new(), scratch());
+    shell(&format!(
+        "{}unshare --cgroup {} --id vm --uid 107 --gid 107 --exec-file {} --chroot-base-dir {} --pod-pid {} --daemonize",
+        container.join_script(),
+        program("husk-jailer").display(),
+        program("husk-vmm").display(),
+        jails.path().display(),
+        pod.pid
+    ));
+    let pid = fs::read_to_string(jails.path().join("husk-vmm/vm/root/husk-vmm.pid")).unwrap();
+    ProcessStatus(pid.parse().unwrap()).assert_in_pod_of(ProcessStatus(pod.pid));
+}

@@ -4,6 +4,7 @@ use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream, UdpSocket};
 
 use husk_tests::*;
+use rustix::fs::StatVfsMountFlags;
 
 use crate::jailer::{Base, refusal};
 use crate::stand_in::{Guest, Site};
@@ -191,6 +192,12 @@ fn the_dhcp_server_has_no_privilege_and_ends_with_the_vmm() {
     assert_eq!(
         [server.field("Uid"), server.field("CapEff")],
         ["107 107 107 107", "0000000000000000"]
+    );
+    server.assert_in_pod_of(ProcessStatus(site.pod.pid));
+    let mount = rustix::fs::statvfs(format!("/proc/{}/exe", server.0)).unwrap();
+    assert!(
+        mount.f_flag.contains(StatVfsMountFlags::RDONLY),
+        "the pod could overwrite the jailer"
     );
     drop(vmm);
     wait_until("the server to end", || !server.is_alive());
