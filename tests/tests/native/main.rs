@@ -4,6 +4,7 @@ mod clones;
 mod consent;
 mod devices;
 mod jailer;
+mod kvm;
 mod lifecycle;
 mod machine;
 mod pod;
