@@ -230,6 +230,11 @@ impl Service for Api {
     fn respond(self: &Arc<Self>, request: &mut Request<'_>) -> Outcome {
         let Request { method, path, .. } = &*request;
         log::debug!("{method} {path}");
+        let hint = if method == "DELETE" {
+            " (unplugging devices is not supported)"
+        } else {
+            ""
+        };
         let fits = |pattern: &str| {
             steps(pattern).count() == steps(path).count()
                 && steps(pattern)
@@ -243,8 +248,25 @@ impl Service for Api {
             Some((_, _, handler)) => handler(self, request),
             None => Err(Refusal::new(
                 400,
-                format_args!("Invalid request method and/or path: {method} {path}"),
+                format_args!("Invalid request method and/or path: {method} {path}{hint}"),
             )),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::ROUTES;
+
+    /// The end-to-end tests check the other way round.
+    #[test]
+    fn every_route_is_in_the_openapi_document() {
+        let document = include_str!("../../../resources/openapi.yaml");
+        for (method, path, _) in ROUTES {
+            let (_, rest) = document.split_once(&format!("\n  {path}:\n")).expect(path);
+            let mut entry = rest.lines().take_while(|line| line.starts_with("    "));
+            let operation = format!("    {}:", method.to_lowercase());
+            assert!(entry.any(|line| line == operation), "{method} {path}");
         }
     }
 }
