@@ -13,11 +13,10 @@ pub fn act(api: &Arc<Api>, request: &mut Request<'_>) -> Outcome {
     let Action { action_type } = request.json()?;
     match action_type {
         ActionType::InstanceStart => api.command(Control::start),
-        ActionType::FlushMetrics if api.flush_metrics() => Ok(Response::DONE),
-        ActionType::FlushMetrics => Err(Refusal::new(
-            400,
-            "metrics have nowhere to go; PUT /metrics first",
-        )),
+        ActionType::FlushMetrics => {
+            api.flush_metrics();
+            Ok(Response::DONE)
+        }
         ActionType::Reboot if api.agent.ask_to_reboot() => Ok(Response::DONE),
         ActionType::SendCtrlAltDel | ActionType::Reboot => {
             api.command(|control| control.type_ctrl_alt_del())

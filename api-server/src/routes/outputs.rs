@@ -91,12 +91,10 @@ impl Api {
         Ok(())
     }
 
-    /// Returns whether there is a place for them.
-    pub fn flush_metrics(&self) -> bool {
+    pub fn flush_metrics(&self) {
         lock(&self.metrics)
-            .as_mut()
-            .map(|lines| lines.flush(&self.vm.metrics()))
-            .is_some()
+            .iter_mut()
+            .for_each(|lines| lines.flush(&self.vm.metrics()));
     }
 
     /// Starts the thread that does so, if there is a place for them. Only API threads may call it.

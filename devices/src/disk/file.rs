@@ -4,8 +4,7 @@ use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
 use std::ops::Range;
 use std::os::unix::fs::FileTypeExt;
-use std::sync::RwLock;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, RwLock};
 
 use rustix::fs::{AtFlags, FallocateFlags, OFlags, StatxFlags};
 use rustix::io::Errno;
@@ -23,7 +22,8 @@ pub struct HostFile {
     /// Held exclusively while a write reads and rewrites its neighbours in a block.
     neighbours: RwLock<()>,
     /// Linux drops the pages that it failed to write, so a later success would be a lie.
-    flush_failed: AtomicBool,
+    /// It tells only one of several callers, so they take turns.
+    flush_failed: Mutex<bool>,
 }
 
 impl HostFile {
@@ -188,14 +188,13 @@ impl Disk for HostFile {
     }
 
     fn flush(&self) -> io::Result<()> {
-        if self.flush_failed.load(Ordering::SeqCst) {
+        let mut failed = crate::lock(&self.flush_failed);
+        if *failed {
             return Err(io::Error::other(
                 "an earlier flush failed, so writes may have been lost",
             ));
         }
-        self.file
-            .sync_data()
-            .inspect_err(|_| self.flush_failed.store(true, Ordering::SeqCst))
+        self.file.sync_data().inspect_err(|_| *failed = true)
     }
 
     fn discard(&self, offset: u64, len: u64) -> io::Result<()> {

@@ -5,6 +5,7 @@
 
 use std::fs::File;
 use std::io;
+use std::time::{Duration, Instant};
 
 use crate::sys::{is_byte_locked_by_another, set_byte_lock};
 
@@ -13,6 +14,8 @@ const FORBIDS: i64 = 200;
 const READ: i64 = 0;
 const WRITE: i64 = 1;
 const RESIZE: i64 = 3;
+
+const PATIENCE: Duration = Duration::from_secs(2);
 
 struct Claim {
     name: String,
@@ -63,7 +66,19 @@ impl Locks {
         });
     }
 
+    /// Waits a little for a holder to go: the io_uring of a killed VMM keeps its file, and so its
+    /// locks, until the last write has landed.
     pub fn acquire(&mut self) -> io::Result<()> {
+        let began = Instant::now();
+        loop {
+            match self.try_acquire() {
+                Err(_) if began.elapsed() < PATIENCE => std::thread::sleep(PATIENCE / 100),
+                result => return result,
+            }
+        }
+    }
+
+    fn try_acquire(&mut self) -> io::Result<()> {
         self.held = true;
         let taken = self.claims.iter().try_for_each(|claim| {
             let named = |error| io::Error::other(format!("cannot lock {:?}: {error}", claim.name));

@@ -72,7 +72,10 @@ impl Stack {
         if target != Some(self.address.octets()) {
             return false;
         }
-        self.link.received = Some(frame.to_vec(FRAME_LEN + MAX_REQUEST_LEN));
+        // A guest with no route of its own to the service sends to its gateway.
+        let mut frame = frame.to_vec(FRAME_LEN + MAX_REQUEST_LEN);
+        frame[..6].copy_from_slice(&MAC.0);
+        self.link.received = Some(frame);
         self.poll();
         self.link.received = None;
         true

@@ -54,15 +54,23 @@ impl<'a> Buffers<'a> {
         len: usize,
         dirty: bool,
     ) -> Option<()> {
-        if len == 0 {
-            return Some(());
+        let mut done = 0;
+        // It may run from one region into the next.
+        while done < len {
+            let (region, offset) = self
+                .ram
+                .as_ref()?
+                .to_region_addr(GuestAddress(start.0.checked_add(done as u64)?))?;
+            let slice = region
+                .get_slice(offset, (len - done).min((region.len() - offset.0) as usize))
+                .ok()?;
+            if dirty {
+                slice.bitmap().mark_dirty(0, slice.len());
+            }
+            let (base, piece) = (slice.ptr_guard_mut().as_ptr(), slice.len());
+            self.push(base, piece);
+            done += piece;
         }
-        let slice = self.ram.as_ref()?.get_slice(start, len).ok()?;
-        if dirty {
-            slice.bitmap().mark_dirty(0, len);
-        }
-        let base = slice.ptr_guard_mut().as_ptr();
-        self.push(base, len);
         Some(())
     }
 

@@ -10,6 +10,7 @@ use io_uring::{IoUring, opcode, squeue, types};
 use super::Buffers;
 
 const SLOTS: usize = 128;
+const REGISTER_PROBE: u8 = 8;
 
 #[derive(Clone, Copy)]
 pub enum Direction {
@@ -32,6 +33,8 @@ impl<T> Ring<T> {
         submitter.register_files(&[file.as_raw_fd()])?;
         // Ring operations bypass seccomp, so the ring gets a filter of its own.
         submitter.register_restrictions(&mut [
+            // Newer kernels restrict registration only if one such operation is allowed.
+            Restriction::register_op(REGISTER_PROBE),
             Restriction::sqe_op(opcode::Readv::CODE),
             Restriction::sqe_op(opcode::Writev::CODE),
             Restriction::sqe_flags_required(squeue::Flags::FIXED_FILE.bits()),

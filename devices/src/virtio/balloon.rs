@@ -201,9 +201,11 @@ impl Backend for Pump {
 
     fn process(&mut self, queues: &mut [Virtqueue], _: &mut Poller) -> Result<(), Fault> {
         let ram = queues[0].ram.clone();
-        while let Some(chain) = queues[0].pop()? {
+        // One request can be thousands of system calls, so each has a round to itself.
+        if let Some(chain) = queues[0].pop()? {
             release_listed(&ram, &chain.readable);
             queues[0].complete(chain.head, 0)?;
+            queues[0].end_round();
         }
         // Deflated pages come back when the guest touches them.
         while let Some(chain) = queues[1].pop()? {
@@ -216,7 +218,8 @@ impl Backend for Pump {
         }
         if has_feature(self.features, F_REPORTING) {
             let reports = &mut queues[2 + usize::from(has_statistics)];
-            while let Some(chain) = reports.pop()? {
+            if let Some(chain) = reports.pop()? {
+                reports.end_round();
                 for (start, len) in chain.writable.guest_ranges() {
                     if let Err(error) = sys::release_guest_pages(&ram, start, len / PAGE * PAGE) {
                         log::warn!("cannot free the reported pages at {:#x}: {error}", start.0);

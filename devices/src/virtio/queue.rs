@@ -135,11 +135,6 @@ impl Virtqueue {
         Ok(Some(chain))
     }
 
-    /// Treats the queue as one that the driver left off.
-    pub(super) fn ignore(&mut self) {
-        self.ring.set_ready(false);
-    }
-
     /// Chains taken and not yet completed.
     fn outstanding(&self) -> u16 {
         self.ring.next_avail().wrapping_sub(self.ring.next_used())

@@ -12,6 +12,8 @@ use super::{Fault, Link, Virtqueue};
 use crate::irq::Bell;
 use crate::platform::{Role, Thread};
 
+const READER_PATIENCE: Duration = Duration::from_millis(500);
+
 /// The half of a device that moves data. All of it runs on the worker's thread.
 pub(super) trait Backend: Send + 'static {
     const ROLE: Role = Role::Device;
@@ -41,6 +43,11 @@ pub(super) trait Backend: Send + 'static {
     /// When `process` must run although nothing has happened.
     fn deadline(&self) -> Option<Instant> {
         None
+    }
+
+    /// Whether output that the guest was told is delivered still waits for a reader on the host.
+    fn has_unsent(&self) -> bool {
+        false
     }
 
     /// Why work is not getting done, although the thread is alive.
@@ -163,14 +170,12 @@ impl<B: Backend> Runner<B> {
         let mut events = Vec::new();
         let mut last_work = Instant::now();
         loop {
-            for (token, events) in events.drain(..).filter(|(token, _)| *token != Poller::WAKE) {
-                self.backend.host_event(token, events, &mut self.poller);
-            }
+            self.dispatch(&mut events);
             while let Ok(job) = self.inbox.try_recv() {
                 job(self);
             }
             if self.finished {
-                return;
+                return self.linger();
             }
             if !self.running {
                 self.poller.wait(None, &mut events);
@@ -223,6 +228,8 @@ impl<B: Backend> Runner<B> {
             if !events.is_empty() || self.has_news()? {
                 return Ok(());
             }
+            // Whoever we wait for may need this very CPU.
+            std::thread::yield_now();
         }
         self.kicks_suppressed = false;
         self.queues
@@ -238,6 +245,24 @@ impl<B: Backend> Runner<B> {
         };
         self.poller.wait(timeout, events);
         Ok(())
+    }
+
+    /// Lets slow readers have the rest, for as long as they keep reading.
+    fn linger(&mut self) {
+        let (mut events, began) = (Vec::new(), Instant::now());
+        while self.backend.has_unsent() && began.elapsed() < 20 * READER_PATIENCE {
+            self.poller.wait(Some(READER_PATIENCE), &mut events);
+            if events.is_empty() {
+                return;
+            }
+            self.dispatch(&mut events);
+        }
+    }
+
+    fn dispatch(&mut self, events: &mut Vec<(u32, EventSet)>) {
+        for (token, events) in events.drain(..).filter(|(token, _)| *token != Poller::WAKE) {
+            self.backend.host_event(token, events, &mut self.poller);
+        }
     }
 
     fn has_news(&self) -> Result<bool, Fault> {

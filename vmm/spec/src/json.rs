@@ -41,6 +41,18 @@ mod tests {
     }
 
     #[test]
+    fn an_unknown_key_passes_only_when_it_is_null() {
+        assert!(parse::<VmConfig>(br#"{"vsock_device": null}"#).is_ok());
+        let message = parse::<VmConfig>(br#"{"vsock_device": {}}"#)
+            .unwrap_err()
+            .to_string();
+        assert!(
+            message.contains("unknown field `vsock_device`"),
+            "{message}"
+        );
+    }
+
+    #[test]
     fn errors_give_the_field_and_line() {
         let text = b"{\"drives\": [\n{\"drive_id\": 7}]}";
         let message = parse::<VmConfig>(text).unwrap_err().to_string();

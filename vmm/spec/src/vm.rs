@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
 use crate::*;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
 #[serde(default, rename_all = "kebab-case")]
 pub struct VmConfig {
     pub boot_source: Option<BootSource>,
@@ -28,6 +28,24 @@ pub struct VmConfig {
     pub serial: Option<SerialConfig>,
     #[serde(skip_serializing_if = "is_default")]
     pub console: Option<ConsoleConfig>,
+    #[serde(flatten)]
+    pub other_keys: OnlyNulls,
+}
+
+/// Some of Firecracker's clients write keys of their own, set to null. Any other value is refused.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "BTreeMap<String, Option<IgnoredAny>>")]
+pub struct OnlyNulls {}
+
+impl TryFrom<BTreeMap<String, Option<IgnoredAny>>> for OnlyNulls {
+    type Error = String;
+
+    fn try_from(keys: BTreeMap<String, Option<IgnoredAny>>) -> Result<Self, String> {
+        match keys.iter().find(|(_, value)| value.is_some()) {
+            Some((key, _)) => Err(format!("unknown field `{key}` in the object that ends")),
+            None => Ok(Self {}),
+        }
+    }
 }
 
 fn null_as_default<'de, D: serde::Deserializer<'de>>(reader: D) -> Result<MachineConfig, D::Error> {

@@ -215,10 +215,15 @@ impl Control {
     /// Boots the VM afresh. If that fails, the VM ends.
     pub fn reset(&mut self) -> Result<()> {
         let pci = self.machine()?.board.pci.is_some();
-        let halted = self.halt();
+        let (halted, plugged) = (self.halt(), self.memory_hotplug_status());
         self.machine = None;
         let restarted =
             halted.and_then(|()| self.launch(self.config.clone(), pci, None, VmState::Running));
+        let restarted = restarted.and_then(|()| {
+            plugged.map_or(Ok(()), |status| {
+                self.request_memory(status.requested_size_mib)
+            })
+        });
         match &restarted {
             Ok(()) => self.handle.emit(EventKind::Rebooted),
             Err(error) => self.end(Exit::new(

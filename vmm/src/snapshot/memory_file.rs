@@ -8,7 +8,7 @@ use devices::GuestRam;
 use vm_memory::bitmap::Bitmap;
 use vm_memory::{Bytes, GuestMemoryBackend, GuestMemoryRegion, MemoryRegionAddress};
 
-use crate::memory::PAGE;
+use crate::memory::{Mapping, PAGE};
 
 const CHUNK: usize = 256 << 10;
 
@@ -32,7 +32,12 @@ pub fn write(
     for region in ram.iter() {
         for start in (0..region.len() as usize).step_by(CHUNK) {
             let chunk = &mut buffer[..CHUNK.min(region.len() as usize - start)];
-            let dirty = |page| region.bitmap().dirty_at(start + page * PAGE);
+            // Without tracking, any page may have changed.
+            let dirty = |page| {
+                Mapping::bitmap(region)
+                    .as_ref()
+                    .is_none_or(|bitmap| bitmap.dirty_at(start + page * PAGE))
+            };
             let mut wanted: Vec<_> = (0..chunk.len() / PAGE)
                 .map(|page| !diff || dirty(page))
                 .collect();

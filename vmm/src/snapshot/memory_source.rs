@@ -38,7 +38,10 @@ impl MemorySource {
             }
         };
         Ok(match kind {
-            MemoryBackendType::File => Self::File(Arc::new(host.open(path, Access::Read)?)),
+            MemoryBackendType::File => {
+                let path = super::replace::matching_memory(path, &request.snapshot_path);
+                Self::File(Arc::new(host.open(&path, Access::Read)?))
+            }
             MemoryBackendType::Uffd => {
                 let device = host.open("/dev/userfaultfd", Access::ReadWrite).ok();
                 let faults = sys::userfaultfd(device).context("cannot make a userfaultfd")?;

@@ -36,10 +36,7 @@ pub fn create(
     progress: &mut dyn FnMut(u64, u64),
 ) -> Result<()> {
     let diff = request.snapshot_type == SnapshotType::Diff;
-    ensure!(
-        !diff || config.machine.track_dirty_pages,
-        "a Diff snapshot needs track_dirty_pages"
-    );
+
     ensure!(
         request.snapshot_path != request.mem_file_path,
         "the state and the memory need a file each"
@@ -58,6 +55,7 @@ pub fn create(
     machine.memory.collect_dirty_pages()?;
 
     let cannot_write = |path| format!("cannot write {path:?}");
+    replace::recover(&request.mem_file_path, &request.snapshot_path)?;
     let memory = Replacement::begin(host, &request.mem_file_path, diff)?;
     memory_file::write(&machine.memory.ram, &memory.file, diff, progress)
         .context(cannot_write(&request.mem_file_path))?;
@@ -66,7 +64,7 @@ pub fn create(
         .file
         .write_all_at(&state, 0)
         .context(cannot_write(&request.snapshot_path))?;
-    replace::commit([memory, description])?;
+    replace::commit(memory, description)?;
     machine.memory.forget_dirty_pages();
     Ok(())
 }

@@ -13,29 +13,26 @@ use rustix::io::Errno;
 use crate::error::{Context, Result, ensure};
 use crate::host::{Access, Host};
 
+fn draft_of(path: &str) -> String {
+    format!("{path}.partial")
+}
+
+fn previous_of(path: &str) -> String {
+    format!("{path}.previous")
+}
+
 pub struct Replacement {
     pub file: File,
     target: String,
-    /// A lent descriptor has no name to replace, and is written in place.
-    draft: Option<String>,
+    /// Otherwise the target itself is written.
+    is_draft: bool,
 }
 
 impl Replacement {
     /// The new file starts out empty, or with `keep` as a copy of the old.
     pub fn begin(host: &Host, target: &str, keep: bool) -> Result<Self> {
-        if host.is_lent(target) {
-            let file = host.open(target, Access::ReadWrite)?;
-            if !keep {
-                file.set_len(0)
-                    .context(format_args!("cannot empty {target:?}"))?;
-            }
-            return Ok(Self {
-                file,
-                target: target.into(),
-                draft: None,
-            });
-        }
         let old = match fs::metadata(target) {
+            _ if host.is_lent(target) => Some(host.open(target, Access::ReadWrite)?.metadata()?),
             Err(error) if error.kind() == ErrorKind::NotFound => None,
             found => Some(found.context(format_args!("cannot replace {target:?}"))?),
         };
@@ -43,8 +40,18 @@ impl Replacement {
             old.as_ref().is_none_or(|old| old.is_file()),
             "{target:?} is not a regular file"
         );
+        // An empty file has nothing to lose, and may be a link or a mount that must stay one.
+        let is_empty = old.as_ref().is_some_and(|old| old.len() == 0);
+        if is_empty || host.is_lent(target) {
+            ensure!(is_empty || keep, "the file lent as {target:?} is not empty");
+            return Ok(Self {
+                file: host.open(target, Access::ReadWrite)?,
+                target: target.into(),
+                is_draft: false,
+            });
+        }
 
-        let draft = format!("{target}.partial");
+        let draft = draft_of(target);
         let _ = fs::remove_file(&draft);
         let file = File::options()
             .read(true)
@@ -56,7 +63,7 @@ impl Replacement {
         let replacement = Self {
             file,
             target: target.into(),
-            draft: Some(draft),
+            is_draft: true,
         };
         if let Some(old) = old {
             replacement.file.set_permissions(old.permissions())?;
@@ -71,34 +78,62 @@ impl Replacement {
         }
         Ok(replacement)
     }
+
+    fn take_its_place(&self) -> io::Result<()> {
+        if self.is_draft {
+            fs::rename(draft_of(&self.target), &self.target)?;
+            File::open(Path::new(".").join(&self.target).with_file_name("."))?.sync_all()?;
+        }
+        Ok(())
+    }
 }
 
 impl Drop for Replacement {
     fn drop(&mut self) {
-        self.draft
-            .iter()
-            .for_each(|draft| drop(fs::remove_file(draft)));
+        if self.is_draft {
+            let _ = fs::remove_file(draft_of(&self.target));
+        }
     }
 }
 
-/// All files are durable before the first takes its place.
-pub fn commit(mut files: [Replacement; 2]) -> Result<()> {
-    for Replacement { file, target, .. } in &files {
+/// Two files cannot be renamed at once. So the old memory stays, under another name, for as long as
+/// the new state is still a draft.
+pub fn commit(memory: Replacement, state: Replacement) -> Result<()> {
+    for Replacement { file, target, .. } in [&memory, &state] {
         file.sync_all()
             .context(format_args!("cannot write {target:?}"))?;
     }
-    let mut folders = Vec::new();
-    for Replacement { target, draft, .. } in &mut files {
-        if let Some(name) = draft {
-            fs::rename(name, &target).context(format_args!("cannot replace {target:?}"))?;
-            *draft = None;
-            folders.push(Path::new(".").join(target).with_file_name("."));
-        }
+    if memory.is_draft && Path::new(&memory.target).exists() {
+        fs::rename(&memory.target, previous_of(&memory.target))
+            .context(format_args!("cannot replace {:?}", memory.target))?;
     }
-    folders
+    let replaced = memory
+        .take_its_place()
+        .and_then(|()| state.take_its_place());
+    recover(&memory.target, &state.target)?;
+    replaced.context("cannot put the snapshot's files in place")
+}
+
+/// The file that belongs with `state`: `memory`, unless a commit was cut short.
+pub fn matching_memory(memory: &str, state: &str) -> String {
+    let cut_short = [previous_of(memory), draft_of(state)]
         .iter()
-        .try_for_each(|folder| File::open(folder)?.sync_all())
-        .context("cannot sync the snapshot's folder")
+        .all(|path| Path::new(path).exists());
+    if cut_short {
+        previous_of(memory)
+    } else {
+        memory.into()
+    }
+}
+
+/// Undoes a commit that was cut short, or tidies up after one that was not.
+pub fn recover(memory: &str, state: &str) -> Result<()> {
+    let matching = matching_memory(memory, state);
+    if matching != memory {
+        fs::rename(&matching, memory).context(format_args!("cannot put {matching:?} back"))?;
+    }
+    let _ = fs::remove_file(previous_of(memory));
+    Ok(())
 }
 
 fn copy_sparse(from: &File, to: &File, len: u64) -> io::Result<()> {

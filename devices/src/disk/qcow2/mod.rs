@@ -31,8 +31,9 @@ const COMPRESSED: u64 = 1 << 62;
 /// The refcount is exactly one.
 const EXCLUSIVE: u64 = 1 << 63;
 
-/// With this many entries waiting, a commit happens unasked.
+/// With this many entries or freed bytes waiting, a commit happens unasked.
 const PENDING_LIMIT: usize = 8192;
+const ORPHANED_LIMIT: u64 = 32 << 20;
 
 fn corrupt(what: &str) -> io::Error {
     io::Error::new(
@@ -120,7 +121,8 @@ impl Qcow2 {
     /// The metadata, ready to be changed.
     fn exclusive(&self) -> io::Result<RwLockWriteGuard<'_, Metadata>> {
         let mut metadata = self.metadata.write().expect("a panic ends the process");
-        if metadata.pending.len() >= PENDING_LIMIT {
+        let orphaned = metadata.orphans.len() as u64 * self.header.cluster_len;
+        if metadata.pending.len() >= PENDING_LIMIT || orphaned >= ORPHANED_LIMIT {
             self.commit(&mut metadata)?;
         }
         Ok(metadata)

@@ -16,7 +16,7 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 
 use engine::Engine;
 use queue::{BlockQueue, Settings};
-use request::MAX_RANGE_SECTORS;
+use request::{MAX_RANGE_SECTORS, MAX_SEGMENT_LEN};
 pub use vhost_user::VhostUserBlock;
 
 use super::worker::Worker;
@@ -65,6 +65,7 @@ impl Block {
         let has_cache =
             config.cache_type == CacheType::Writeback || config.format == DiskFormat::Qcow2;
         let offers = [
+            (VIRTIO_BLK_F_SIZE_MAX, true),
             (VIRTIO_BLK_F_SEG_MAX, true),
             (VIRTIO_BLK_F_FLUSH, has_cache),
             (VIRTIO_BLK_F_MQ, queues > 1),
@@ -155,6 +156,7 @@ impl VirtioDevice for Block {
         let mut set =
             |offset: usize, bytes: &[u8]| config[offset..][..bytes.len()].copy_from_slice(bytes);
         set(0, &(self.image.disk.size() / SECTOR).to_le_bytes());
+        set(8, &MAX_SEGMENT_LEN.to_le_bytes());
         // Segments in a request, beside its header and status.
         set(12, &(QUEUE_SIZE - 2).to_le_bytes());
         set(

@@ -19,6 +19,9 @@ use crate::virtio::{Fault, Link, Virtqueue, has_feature};
 /// With requests in flight and none finished for this long, the drive counts as stuck.
 const STUCK_AFTER: Duration = Duration::from_secs(30);
 
+/// After this much data, the worker looks at its other duties.
+const ROUND_BYTES: usize = 4 << 20;
+
 #[derive(Clone)]
 pub struct Settings {
     pub drive_id: String,
@@ -62,6 +65,12 @@ impl BlockQueue {
     }
 
     pub fn set_engine(&mut self, engine: Engine, poller: &mut Poller) -> io::Result<()> {
+        // Requests that wait for a retry were checked against the old size.
+        if engine.disk.size() < self.engine.disk.size() {
+            self.failed.iter_mut().for_each(|request| {
+                request.ticket.operation = Operation::Refuse(VIRTIO_BLK_S_IOERR)
+            });
+        }
         self.engine.unwatch(poller);
         self.engine = engine;
         self.engine.watch(poller)
@@ -151,8 +160,14 @@ impl Backend for BlockQueue {
     fn process(&mut self, queues: &mut [Virtqueue], _: &mut Poller) -> Result<(), Fault> {
         let queue = &mut queues[0];
         let mut progressed = self.engine.in_flight() == 0;
+        let mut taken = 0;
         while let Some(request) = self.next_request(queue)? {
+            taken += request.data.len();
             self.submit(request, queue)?;
+            if taken >= ROUND_BYTES {
+                queue.end_round();
+                break;
+            }
         }
         self.engine.kick()?;
         while let Some(outcome) = self.engine.pop(false) {

@@ -12,6 +12,8 @@ use crate::virtio::{Fault, Virtqueue};
 
 /// The most that one discard or zeroing covers: 1 GiB.
 pub const MAX_RANGE_SECTORS: u32 = 1 << 21;
+pub const MAX_SEGMENT_LEN: u32 = 256 << 10;
+const MAX_DATA_LEN: usize = MAX_SEGMENT_LEN as usize * super::QUEUE_SIZE as usize;
 
 #[derive(FromBytes, IntoBytes)]
 #[repr(C)]
@@ -104,6 +106,7 @@ impl Request {
             })
         };
         let operation = match header.kind {
+            _ if data.len() > MAX_DATA_LEN => None,
             VIRTIO_BLK_T_IN => locate(header.sector, data.len() as u64).map(Operation::Read),
             VIRTIO_BLK_T_OUT | VIRTIO_BLK_T_DISCARD | VIRTIO_BLK_T_WRITE_ZEROES if read_only => {
                 None

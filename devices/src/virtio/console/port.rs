@@ -28,6 +28,8 @@ struct Client {
     readable: bool,
     /// It can take no more output, though its input may not have been read yet.
     hung_up: bool,
+    /// It goes once it has all the output.
+    dismissed: bool,
 }
 
 pub struct Port {
@@ -80,13 +82,37 @@ impl Port {
                     stream,
                     readable: true,
                     hung_up: false,
+                    dismissed: false,
                 })
             }
             Err(error) => log::warn!("cannot serve a console client: {error}"),
         }
     }
 
-    pub(super) fn disconnect(&mut self, poller: &mut Poller) {
+    pub(super) fn has_unsent(&self) -> bool {
+        !self.backlog.is_empty()
+            && (self.client.is_some() || matches!(self.endpoint, Endpoint::File(_)))
+    }
+
+    pub(super) fn dismiss_client(&mut self) {
+        self.client
+            .iter_mut()
+            .for_each(|client| client.dismissed = true);
+    }
+
+    /// Returns whether the port is free.
+    pub(super) fn drop_finished_client(&mut self, input_wanted: bool, poller: &mut Poller) -> bool {
+        let finished = |client: &Client| {
+            (client.hung_up && !(input_wanted && client.readable))
+                || (client.dismissed && self.backlog.is_empty())
+        };
+        if self.client.as_ref().is_some_and(finished) {
+            self.disconnect(poller);
+        }
+        self.client.is_none()
+    }
+
+    fn disconnect(&mut self, poller: &mut Poller) {
         if let Some(client) = self.client.take() {
             poller.unwatch(&client.stream);
             if !self.is_terminal {
@@ -112,14 +138,11 @@ impl Port {
         // Linux throws away what comes while nobody has the port open.
         let wanted = self.guest_open || (self.is_terminal && self.driver_ready);
         loop {
-            if let Some(client) = &mut self.client {
-                if wanted {
-                    client.pass_input(queue)?;
-                }
-                if !client.hung_up || (wanted && client.readable) {
-                    return Ok(());
-                }
-                self.disconnect(poller);
+            if let Some(client) = self.client.as_mut().filter(|_| wanted) {
+                client.pass_input(queue)?;
+            }
+            if !self.drop_finished_client(wanted, poller) {
+                return Ok(());
             }
             let Endpoint::Socket(listener) = &self.endpoint else {
                 return Ok(());

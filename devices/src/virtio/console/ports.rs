@@ -84,8 +84,9 @@ impl Ports {
     pub fn reset(&mut self, poller: &mut Poller) {
         self.outbox.clear();
         for index in 0..self.ports.len() {
-            self.set_guest_open(index, false, poller);
+            self.set_guest_open(index, false);
             self.ports[index].driver_ready = false;
+            self.ports[index].drop_finished_client(false, poller);
         }
     }
 
@@ -100,7 +101,7 @@ impl Ports {
         }
     }
 
-    fn set_guest_open(&mut self, index: usize, open: bool, poller: &mut Poller) {
+    fn set_guest_open(&mut self, index: usize, open: bool) {
         let port = &mut self.ports[index];
         port.guest_open = open;
         match (&port.endpoint, &port.name) {
@@ -109,10 +110,7 @@ impl Ports {
                     .platform
                     .report(Report::Knock(Channel::Port(name.clone())));
             }
-            (Endpoint::None, _) => {
-                port.flush();
-                port.disconnect(poller);
-            }
+            (Endpoint::None, _) => port.dismiss_client(),
             _ => {}
         }
     }
@@ -124,7 +122,6 @@ impl Ports {
             event,
             value,
         }: Message,
-        poller: &mut Poller,
     ) {
         let index = index as usize;
         match (event, value, self.ports.get_mut(index)) {
@@ -142,7 +139,7 @@ impl Ports {
                         .push_back([&message(index, PORT_NAME, 1), name.as_bytes()].concat());
                 }
             }
-            (PORT_OPEN, _, Some(_)) => self.set_guest_open(index, value == 1, poller),
+            (PORT_OPEN, _, Some(_)) => self.set_guest_open(index, value == 1),
             _ => {}
         }
     }
@@ -201,21 +198,25 @@ impl Backend for Ports {
             && let Some(chain) = queues[CONTROL_TX].pop()?
         {
             let message = chain.readable.read_value(0);
-            self.obey(
-                message.ok_or(Fault::guest("a console control message is short"))?,
-                poller,
-            );
+            self.obey(message.ok_or(Fault::guest("a console control message is short"))?);
             queues[CONTROL_TX].complete(chain.head, 0)?;
         }
         for (index, port) in self.ports.iter_mut().enumerate().take(usable) {
             port.receive(&mut queues[first_queue(index)], index as u32, poller)?;
             port.transmit(&mut queues[first_queue(index) + 1])?;
         }
+        let held_back = self.outbox.len() >= OUTBOX_LIMIT;
         if self.multiport {
-            self.announce(&mut queues[CONTROL_RX])
-        } else {
-            Ok(())
+            self.announce(&mut queues[CONTROL_RX])?;
         }
+        if held_back && self.outbox.len() < OUTBOX_LIMIT {
+            queues[CONTROL_TX].end_round();
+        }
+        Ok(())
+    }
+
+    fn has_unsent(&self) -> bool {
+        self.ports.iter().any(Port::has_unsent)
     }
 
     fn stop(&mut self, _: &mut [Virtqueue]) -> Result<(), Fault> {

@@ -58,6 +58,7 @@ enum PairWorker {
 pub struct Net {
     pairs: Vec<PairWorker>,
     control: Option<Worker<Control>>,
+    control_is_third: bool,
     taps: Arc<TapQueues>,
     limits: Arc<Mutex<Limits>>,
     features: u64,
@@ -120,6 +121,7 @@ impl Net {
         let net = Self {
             pairs,
             control,
+            control_is_third: false,
             taps,
             limits,
             features: offered,
@@ -127,6 +129,12 @@ impl Net {
         };
         net.set_rate_limits(config.rx_rate_limiter, config.tx_rate_limiter);
         Ok(net)
+    }
+
+    fn swap_control_queue(&self, queues: &mut [Virtqueue]) {
+        if let (true, [_, _, third, .., last]) = (self.control_is_third, queues) {
+            std::mem::swap(third, last);
+        }
     }
 
     pub fn set_rate_limits(&self, rx: Option<spec::RateLimiter>, tx: Option<spec::RateLimiter>) {
@@ -170,10 +178,9 @@ impl VirtioDevice for Net {
     }
 
     fn start(&mut self, features: u64, mut queues: Vec<Virtqueue>) {
-        // Without several pairs, the control queue would be the third: the second pair's place.
-        if !has_feature(features, VIRTIO_NET_F_MQ) {
-            queues.iter_mut().skip(2).for_each(Virtqueue::ignore);
-        }
+        // For a driver with one pair, the control queue is the third.
+        self.control_is_third = self.control.is_some() && !has_feature(features, VIRTIO_NET_F_MQ);
+        self.swap_control_queue(&mut queues);
         let mut queues = queues.into_iter();
         for pair in &self.pairs {
             let both = queues.by_ref().take(2).collect();
@@ -192,9 +199,11 @@ impl VirtioDevice for Net {
             PairWorker::Own(worker) => worker.stop(),
             PairWorker::Vhost(worker) => worker.stop(),
         });
-        pairs
+        let mut queues: Vec<_> = pairs
             .chain(self.control.iter().flat_map(Worker::stop))
-            .collect()
+            .collect();
+        self.swap_control_queue(&mut queues);
+        queues
     }
 
     fn reset(&mut self) {

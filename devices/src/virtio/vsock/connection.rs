@@ -11,8 +11,6 @@ use super::packet::*;
 use crate::Buffers;
 use crate::backlog::Backlog;
 
-/// How much the guest may send ahead of what the host has read.
-const WINDOW: u32 = 256 << 10;
 /// Linux drops a packet that carries more.
 const MAX_PAYLOAD: usize = 64 << 10;
 
@@ -36,6 +34,8 @@ pub struct Connection {
     pub phase: Phase,
     /// From the guest, for the host.
     pub backlog: Backlog,
+    /// The most that it may hold.
+    pub window: u32,
     forwarded: Wrapping<u32>,
     /// The value of `forwarded` that the guest knows.
     announced: Wrapping<u32>,
@@ -51,12 +51,13 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn new(stream: UnixStream, ports: Ports, phase: Phase) -> Self {
+    pub fn new(stream: UnixStream, ports: Ports, phase: Phase, window: u32) -> Self {
         Self {
             stream,
             ports,
             phase,
             backlog: Backlog::default(),
+            window,
             forwarded: Wrapping(0),
             announced: Wrapping(0),
             credit_requested: false,
@@ -122,7 +123,7 @@ impl Connection {
     }
 
     fn forward(&mut self, payload: &Buffers<'_>) {
-        if self.backlog.len() + payload.len() > WINDOW as usize {
+        if self.backlog.len() + payload.len() > self.window as usize {
             log::warn!("the guest sent past its vsock credit, so the connection is reset");
             self.phase = Phase::Resetting;
             return;
@@ -137,7 +138,7 @@ impl Connection {
             self.backlog.push(
                 &payload
                     .slice(written..payload.len())
-                    .to_vec(WINDOW as usize),
+                    .to_vec(self.window as usize),
             );
             self.flush();
         }
@@ -170,7 +171,7 @@ impl Connection {
     }
 
     fn owes_credit(&self) -> bool {
-        self.credit_requested || (self.forwarded - self.announced).0 >= WINDOW / 4
+        self.credit_requested || (self.forwarded - self.announced).0 >= self.window / 4
     }
 
     /// Whether `next_packet` may have something.
@@ -210,7 +211,7 @@ impl Connection {
             op,
             len,
             flags,
-            buffer_len: WINDOW,
+            buffer_len: self.window,
             forwarded: self.forwarded.0,
             ..Header::default()
         })

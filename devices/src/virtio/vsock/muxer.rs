@@ -27,9 +27,12 @@ const FIRST_HOST_PORT: u32 = 1 << 30;
 const MAX_CONNECTIONS: usize = 1024;
 /// Host clients that have not named a port yet. One more pushes out the oldest.
 const MAX_CALLERS: usize = 64;
-/// With this much waiting for host readers, or this many refusals for buffers, the guest's packets
-/// are left in their queue.
-const MAX_BACKLOG: usize = 16 << 20;
+/// How much the guest may send ahead of the host's reading. Only so many connections get the large
+/// window, which bounds the memory of them all to 31 MiB.
+const LARGE_WINDOW: u32 = 256 << 10;
+const SMALL_WINDOW: u32 = 16 << 10;
+const LARGE_WINDOWS: usize = 64;
+/// With this many refusals waiting for buffers, the guest's packets are left in their queue.
 const MAX_REFUSALS: usize = 256;
 
 /// A restored guest must drop its old connections before it hears of new ones, or it would drop
@@ -57,7 +60,7 @@ pub struct Muxer {
     waiting: BTreeSet<u32>,
     last_served: u32,
     refusals: VecDeque<Ports>,
-    backlog: usize,
+
     last_token: u32,
     next_host_port: u32,
     has_driver: bool,
@@ -83,7 +86,7 @@ impl Muxer {
             waiting: BTreeSet::new(),
             last_served: 0,
             refusals: VecDeque::new(),
-            backlog: 0,
+
             last_token: LISTENER,
             has_driver: saved.is_some(),
             restore: if saved.is_some() {
@@ -123,7 +126,7 @@ impl Muxer {
             }
         };
         if self.has_driver {
-            self.add(Connection::new(stream, ports, Phase::Requesting), poller);
+            self.add(stream, ports, Phase::Requesting, poller);
         }
     }
 
@@ -141,14 +144,31 @@ impl Muxer {
         }
     }
 
-    fn add(&mut self, connection: Connection, poller: &mut Poller) -> Option<u32> {
+    fn add(
+        &mut self,
+        stream: UnixStream,
+        ports: Ports,
+        phase: Phase,
+        poller: &mut Poller,
+    ) -> Option<u32> {
         if self.connections.len() >= MAX_CONNECTIONS {
             log::warn!("a vsock connection is refused, as {MAX_CONNECTIONS} are open");
             return None;
         }
-        let token = self.watch(&connection.stream, poller)?;
-        self.tokens.insert(connection.ports, token);
-        self.connections.insert(token, connection);
+        let token = self.watch(&stream, poller)?;
+        let large = self
+            .connections
+            .values()
+            .filter(|other| other.window == LARGE_WINDOW)
+            .count();
+        let window = if large < LARGE_WINDOWS {
+            LARGE_WINDOW
+        } else {
+            SMALL_WINDOW
+        };
+        self.tokens.insert(ports, token);
+        self.connections
+            .insert(token, Connection::new(stream, ports, phase, window));
         self.waiting.insert(token);
         Some(token)
     }
@@ -161,9 +181,9 @@ impl Muxer {
         change: impl FnOnce(&mut Connection) -> R,
     ) -> Option<R> {
         let connection = self.connections.get_mut(&token)?;
-        self.backlog -= connection.backlog.len();
+
         let result = change(connection);
-        self.backlog += connection.backlog.len();
+
         if connection.wants_buffer() {
             self.waiting.insert(token);
         } else {
@@ -218,8 +238,7 @@ impl Muxer {
     }
 
     fn transmit(&mut self, queue: &mut Virtqueue, poller: &mut Poller) -> Result<(), Fault> {
-        while self.backlog < MAX_BACKLOG
-            && self.refusals.len() < MAX_REFUSALS
+        while self.refusals.len() < MAX_REFUSALS
             && let Some(chain) = queue.pop()?
         {
             let header: Header = chain
@@ -264,7 +283,7 @@ impl Muxer {
                 .report(Report::Knock(Channel::Vsock(ports.host)));
             return None;
         };
-        self.add(Connection::new(stream, ports, Phase::Responding), poller)
+        self.add(stream, ports, Phase::Responding, poller)
     }
 
     fn receive(&mut self, queue: &mut Virtqueue, poller: &mut Poller) -> Result<(), Fault> {
@@ -375,10 +394,20 @@ impl Backend for Muxer {
     fn process(&mut self, queues: &mut [Virtqueue], poller: &mut Poller) -> Result<(), Fault> {
         self.announce_restore(&mut queues[EVENTS])?;
         self.transmit(&mut queues[TX], poller)?;
-        match self.restore {
-            Restore::Done => self.receive(&mut queues[RX], poller),
-            _ => Ok(()),
+        let held_back = self.refusals.len() == MAX_REFUSALS;
+        if matches!(self.restore, Restore::Done) {
+            self.receive(&mut queues[RX], poller)?;
         }
+        if held_back && self.refusals.len() < MAX_REFUSALS {
+            queues[TX].end_round();
+        }
+        Ok(())
+    }
+
+    fn has_unsent(&self) -> bool {
+        self.connections
+            .values()
+            .any(|connection| !connection.backlog.is_empty())
     }
 
     fn deadline(&self) -> Option<Instant> {
