@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
-/// A new cgroup in the version 2 hierarchy and in version 1's `pids` and `cpu`, where they are mounted.
+/// A new cgroup in the version 2 hierarchy and in version 1's `pids`, `cpu` and `memory`, where
+/// they are mounted.
 pub struct Cgroup {
     pub name: String,
     pub folders: Vec<PathBuf>,
@@ -20,7 +21,7 @@ impl Cgroup {
             std::process::id(),
             MADE.fetch_add(1, Ordering::Relaxed)
         );
-        let hierarchies = ["", "unified", "pids", "cpu"]
+        let hierarchies = ["", "unified", "pids", "cpu", "memory"]
             .map(|hierarchy| Path::new("/sys/fs/cgroup").join(hierarchy));
         let mounted = hierarchies
             .iter()

@@ -38,7 +38,9 @@ impl Device {
         transport.write_driver_features(features);
         status |= DeviceStatus::FEATURES_OK;
         transport.set_status(status);
-        let rings = (0..queues).map(|index| Ring::new(&mut transport, index, features & EVENT_IDX != 0)).collect();
+        let rings = (0..queues)
+            .map(|index| Ring::new(&mut transport, index, features & EVENT_IDX != 0))
+            .collect();
         transport.set_status(status | DeviceStatus::DRIVER_OK);
         Self { transport, rings }
     }
@@ -46,7 +48,10 @@ impl Device {
     /// Shows the device what was offered on a queue, and kicks it if it wants that.
     pub fn publish(&mut self, queue: usize) {
         let ring = &mut self.rings[queue];
-        let (old, new) = (core::mem::replace(&mut ring.published, ring.offered), ring.offered);
+        let (old, new) = (
+            core::mem::replace(&mut ring.published, ring.offered),
+            ring.offered,
+        );
         if old == new {
             return;
         }
@@ -65,7 +70,9 @@ impl Device {
     }
 
     pub fn needs_reset(&self) -> bool {
-        self.transport.get_status().contains(DeviceStatus::DEVICE_NEEDS_RESET)
+        self.transport
+            .get_status()
+            .contains(DeviceStatus::DEVICE_NEEDS_RESET)
     }
 }
 
@@ -87,18 +94,33 @@ impl Ring {
         // This guest polls, so it asks for no interrupts.
         poke(available, 1_u16);
         transport.queue_set(index, size, descriptors, available, used);
-        Self { size: size as u16, descriptors, available, used, event_index, offered: 0, published: 0, taken: 0 }
+        Self {
+            size: size as u16,
+            descriptors,
+            available,
+            used,
+            event_index,
+            offered: 0,
+            published: 0,
+            taken: 0,
+        }
     }
 
     /// With `NEXT`, the descriptor leads to the one after it.
     pub fn describe(&self, index: u16, address: u64, len: usize, flags: u16) {
         let descriptor = self.descriptors + 16 * u64::from(index);
         poke(descriptor, address);
-        poke(descriptor + 8, len as u64 | u64::from(flags) << 32 | u64::from(index + 1) << 48);
+        poke(
+            descriptor + 8,
+            len as u64 | u64::from(flags) << 32 | u64::from(index + 1) << 48,
+        );
     }
 
     pub fn offer(&mut self, head: u16) {
-        poke(self.available + 4 + 2 * u64::from(self.offered % self.size), head);
+        poke(
+            self.available + 4 + 2 * u64::from(self.offered % self.size),
+            head,
+        );
         self.offered = self.offered.wrapping_add(1);
     }
 
@@ -113,7 +135,9 @@ impl Ring {
 }
 
 pub fn write_bytes(address: u64, bytes: &[u8]) {
-    (address..).zip(bytes).for_each(|(address, byte)| poke(address, *byte));
+    (address..)
+        .zip(bytes)
+        .for_each(|(address, byte)| poke(address, *byte));
 }
 
 /// The header of a packet on a vsock stream from the guest's `port` to the host's.
@@ -136,9 +160,20 @@ impl VsockPacket {
 
     pub fn write(&self, address: u64) {
         let kind_and_op = 1 | u32::from(self.op) << 16;
-        let words = [self.ports.0, self.ports.1, self.len as u32, kind_and_op, 0, self.window, self.forwarded];
+        let words = [
+            self.ports.0,
+            self.ports.1,
+            self.len as u32,
+            kind_and_op,
+            0,
+            self.window,
+            self.forwarded,
+        ];
         poke(address, self.guest_cid);
         poke(address + 8, 2_u64);
-        (address + 16..).step_by(4).zip(words).for_each(|(address, word)| poke(address, word));
+        (address + 16..)
+            .step_by(4)
+            .zip(words)
+            .for_each(|(address, word)| poke(address, word));
     }
 }

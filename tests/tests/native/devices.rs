@@ -8,14 +8,14 @@ use husk_tests::*;
 
 const MIB: usize = 1 << 20;
 
-fn fnv(bytes: &[u8]) -> String {
+pub fn fnv(bytes: &[u8]) -> String {
     let hash = bytes.iter().fold(0xcbf2_9ce4_8422_2325_u64, |hash, &byte| {
         (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
     });
     format!("{hash:016x}")
 }
 
-fn on_both_transports(test: impl Fn(Vmm)) {
+pub fn on_both_transports(test: impl Fn(Vmm)) {
     Transport::BOTH
         .into_iter()
         .for_each(|transport| test(Launch::new(transport).spawn()));

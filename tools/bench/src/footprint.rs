@@ -19,7 +19,10 @@ fn beside_guest_memory(process: ProcessStatus, field: &str) -> f64 {
     let (mut is_guest, mut total) = (false, 0);
     for line in process.read("smaps").lines() {
         let mut words = line.split_whitespace();
-        match (words.next(), words.next().and_then(|kib| kib.parse::<u64>().ok())) {
+        match (
+            words.next(),
+            words.next().and_then(|kib| kib.parse::<u64>().ok()),
+        ) {
             (Some("Size:"), Some(kib)) => is_guest = (128 << 10..132 << 10).contains(&kib),
             (Some(name), Some(kib)) if name == field && !is_guest => total += kib,
             _ => {}
@@ -37,10 +40,20 @@ fn with_idle_vm(peer: &Peer, look: impl Fn(&Running) -> f64) -> Option<Sample> {
 }
 
 pub fn all(bench: &mut Bench) {
-    bench.measure("Resident memory beside guest RAM", "MiB", Lower, 1, |peer| {
-        with_idle_vm(peer, |vmm| beside_guest_memory(vmm.status(), "Rss:"))
-    });
-    bench.measure("Resident memory of `husk run` and its VMM", "MiB", Lower, 1, |peer| (peer.kind == Kind::Husk).then(supervised));
+    bench.measure(
+        "Resident memory beside guest RAM",
+        "MiB",
+        Lower,
+        1,
+        |peer| with_idle_vm(peer, |vmm| beside_guest_memory(vmm.status(), "Rss:")),
+    );
+    bench.measure(
+        "Resident memory of `husk run` and its VMM",
+        "MiB",
+        Lower,
+        1,
+        |peer| (peer.kind == Kind::Husk).then(supervised),
+    );
     bench.measure("Wake-ups of an idle VMM", "a second", Lower, 1, |peer| {
         with_idle_vm(peer, |vmm| {
             let before = vmm.own_wake_ups();
@@ -49,25 +62,54 @@ pub fn all(bench: &mut Bench) {
         })
     });
     for count in [10, 100] {
-        bench.measure(&format!("Start of the last of {count} VMs at once"), "ms", Lower, 1, |peer| {
-            crowd(peer, count).map(|(time, _)| Sample(time, None))
-        });
-        bench.measure(&format!("Proportional memory of each of {count} VMs"), "MiB", Lower, 1, |peer| {
-            crowd(peer, count).map(|(_, memory)| Sample(memory, None))
-        });
+        bench.measure(
+            &format!("Start of the last of {count} VMs at once"),
+            "ms",
+            Lower,
+            1,
+            |peer| crowd(peer, count).map(|(time, _)| Sample(time, None)),
+        );
+        bench.measure(
+            &format!("Proportional memory of each of {count} VMs"),
+            "MiB",
+            Lower,
+            1,
+            |peer| crowd(peer, count).map(|(_, memory)| Sample(memory, None)),
+        );
     }
 }
 
 fn supervised() -> Sample {
     let folder = folder_with_disk();
     let mut command = Command::new(program("husk"));
-    command.current_dir(folder.path()).args(["run", "--name", &format!("bench-{}", std::process::id())]);
-    command.args(["--memory", "128M", "--grace-period", "0", "--cmdline", "do=spin", "--kernel"]).arg(test_guest());
+    command.current_dir(folder.path()).args([
+        "run",
+        "--name",
+        &format!("bench-{}", std::process::id()),
+    ]);
+    command
+        .args([
+            "--memory",
+            "128M",
+            "--grace-period",
+            "0",
+            "--append",
+            "do=spin",
+            "--kernel",
+        ])
+        .arg(test_guest());
     let mut run = Running::spawn(&mut command);
     run.until("ready");
     sleep(SETTLE);
-    let processes = run.status().children().into_iter().map(ProcessStatus).chain([run.status()]);
-    let memory = processes.map(|process| beside_guest_memory(process, "Rss:")).sum();
+    let processes = run
+        .status()
+        .children()
+        .into_iter()
+        .map(ProcessStatus)
+        .chain([run.status()]);
+    let memory = processes
+        .map(|process| beside_guest_memory(process, "Rss:"))
+        .sum();
     run.status().signal(rustix::process::Signal::TERM);
     husk_tests::wait_until("husk run to end", || !run.status().is_alive());
     Sample(memory, None)
@@ -81,12 +123,19 @@ fn crowd(peer: &Peer, count: usize) -> Option<(f64, f64)> {
         let folder = folder_with_disk();
         let mut vmm = Running::spawn(&mut peer.command(&idle_guest(), folder.path()));
         time = vmm.milliseconds_until("gu");
-        Api { socket: folder.path().join("api.sock") }.patch("/vm", json!({"state": "Paused"}));
+        Api {
+            socket: folder.path().join("api.sock"),
+        }
+        .patch("/vm", json!({"state": "Paused"}));
         (vmm, folder)
     };
     let vms: Vec<_> = (0..count).map(start).collect();
-    let memory: f64 = vms.iter().map(|(vmm, _)| beside_guest_memory(vmm.status(), "Pss:")).sum();
+    let memory: f64 = vms
+        .iter()
+        .map(|(vmm, _)| beside_guest_memory(vmm.status(), "Pss:"))
+        .sum();
     // Closing a VM takes the kernel a while, so all are told at once.
-    vms.iter().for_each(|(vmm, _)| vmm.status().signal(rustix::process::Signal::KILL));
+    vms.iter()
+        .for_each(|(vmm, _)| vmm.status().signal(rustix::process::Signal::KILL));
     Some((time, memory / count as f64))
 }

@@ -57,7 +57,14 @@ impl Bench {
 
     /// Peers take turns, so that a change in the machine's load hits them alike. `run` returns
     /// `None` for a peer that cannot do it.
-    fn measure(&mut self, name: &str, unit: &'static str, better: Better, repeats: u16, run: impl Fn(&Peer) -> Option<Sample>) {
+    fn measure(
+        &mut self,
+        name: &str,
+        unit: &'static str,
+        better: Better,
+        repeats: u16,
+        run: impl Fn(&Peer) -> Option<Sample>,
+    ) {
         if !self.wants(name) {
             return;
         }
@@ -74,16 +81,33 @@ impl Bench {
 
 fn main() {
     let options = Options::parse();
-    let mut peers = vec![Peer::new(Kind::Husk, husk_tests::program("husk-vmm"), Some(husk_tests::program("husk-jailer")))];
+    let mut peers = vec![Peer::new(
+        Kind::Husk,
+        husk_tests::program("husk-vmm"),
+        Some(husk_tests::program("husk-jailer")),
+    )];
     if let Some(program) = &options.firecracker {
         for io_uring in [false, true] {
-            peers.push(Peer::new(Kind::Firecracker { io_uring }, program.clone(), options.jailer.clone()));
+            peers.push(Peer::new(
+                Kind::Firecracker { io_uring },
+                program.clone(),
+                options.jailer.clone(),
+            ));
         }
     }
-    peers.extend(options.cloud_hypervisor.clone().map(|program| Peer::new(Kind::CloudHypervisor, program, None)));
+    peers.extend(
+        options
+            .cloud_hypervisor
+            .clone()
+            .map(|program| Peer::new(Kind::CloudHypervisor, program, None)),
+    );
     peers.push(Peer::new(Kind::Qemu, "qemu-system-x86_64".into(), None));
 
-    let mut bench = Bench { options, peers, rows: Vec::new() };
+    let mut bench = Bench {
+        options,
+        peers,
+        rows: Vec::new(),
+    };
     if bench.options.linux {
         start::linux(&mut bench);
     } else {

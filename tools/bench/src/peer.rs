@@ -38,13 +38,27 @@ pub struct Guest {
 impl Guest {
     /// The bare-metal guest, on these commands.
     pub fn bare(commands: &str) -> Self {
-        let command_line = commands.split(' ').map(|command| format!("do={command} ")).collect();
+        let command_line = commands
+            .split(' ')
+            .map(|command| format!("do={command} "))
+            .collect();
         let kernel = husk_tests::test_guest();
-        Self { kernel, command_line, memory_mib: 128, disk: None, disk_rate: None, network: false, vsock: false }
+        Self {
+            kernel,
+            command_line,
+            memory_mib: 128,
+            disk: None,
+            disk_rate: None,
+            network: false,
+            vsock: false,
+        }
     }
 
     pub fn with_disk(self, disk: &Path) -> Self {
-        Self { disk: Some(disk.into()), ..self }
+        Self {
+            disk: Some(disk.into()),
+            ..self
+        }
     }
 }
 
@@ -53,7 +67,11 @@ pub const GUEST_MAC: &str = "06:00:00:00:00:02";
 impl Peer {
     pub fn new(kind: Kind, program: PathBuf, jailer: Option<PathBuf>) -> Self {
         let absolute = |path: PathBuf| path.canonicalize().unwrap_or(path);
-        Self { kind, program: absolute(program), jailer: jailer.map(absolute) }
+        Self {
+            kind,
+            program: absolute(program),
+            jailer: jailer.map(absolute),
+        }
     }
 
     pub fn name(&self) -> &'static str {
@@ -72,7 +90,8 @@ impl Peer {
     }
 
     pub fn if_firecracker_api(&self) -> Option<&Self> {
-        self.unless_variant().filter(|peer| matches!(peer.kind, Kind::Husk | Kind::Firecracker { .. }))
+        self.unless_variant()
+            .filter(|peer| matches!(peer.kind, Kind::Husk | Kind::Firecracker { .. }))
     }
 
     /// Writes the config file into `folder`, and returns the flags that use it and serve `api.sock`.
@@ -83,15 +102,22 @@ impl Peer {
             "drives": [],
         });
         if let Some(disk) = &guest.disk {
-            let engine = if self.kind == (Kind::Firecracker { io_uring: true }) { json!("Async") } else { Value::Null };
-            let limit = guest.disk_rate.map(|rate| json!({"bandwidth": {"size": rate / 100, "refill_time": 10}}));
+            let engine = if self.kind == (Kind::Firecracker { io_uring: true }) {
+                json!("Async")
+            } else {
+                Value::Null
+            };
+            let limit = guest
+                .disk_rate
+                .map(|rate| json!({"bandwidth": {"size": rate / 100, "refill_time": 10}}));
             config["drives"] = json!([{
                 "drive_id": "disk", "is_root_device": false, "is_read_only": false,
                 "path_on_host": disk, "io_engine": engine, "rate_limiter": limit,
             }]);
         }
         if guest.network {
-            config["network-interfaces"] = json!([{"iface_id": "net", "host_dev_name": "tap0", "guest_mac": GUEST_MAC}]);
+            config["network-interfaces"] =
+                json!([{"iface_id": "net", "host_dev_name": "tap0", "guest_mac": GUEST_MAC}]);
         }
         if guest.vsock {
             config["vsock"] = json!({"guest_cid": 3, "uds_path": "vsock"});
@@ -104,7 +130,9 @@ impl Peer {
         let mut command = Command::new(&self.program);
         command.current_dir(folder);
         match self.kind {
-            Kind::Husk | Kind::Firecracker { .. } => _ = command.args(self.firecracker_flags(guest, folder)),
+            Kind::Husk | Kind::Firecracker { .. } => {
+                _ = command.args(self.firecracker_flags(guest, folder))
+            }
             Kind::CloudHypervisor => cloud_hypervisor(&mut command, guest),
             Kind::Qemu => qemu(&mut command, guest),
         }
@@ -114,10 +142,23 @@ impl Peer {
 
 fn cloud_hypervisor(command: &mut Command, guest: &Guest) {
     command.arg("--kernel").arg(&guest.kernel);
-    command.args(["--cmdline", &format!("ecam=0xe8000000 {}", guest.command_line)]);
-    command.args(["--memory", &format!("size={}M", guest.memory_mib), "--serial", "tty", "--console", "off"]);
+    command.args([
+        "--cmdline",
+        &format!("ecam=0xe8000000 {}", guest.command_line),
+    ]);
+    command.args([
+        "--memory",
+        &format!("size={}M", guest.memory_mib),
+        "--serial",
+        "tty",
+        "--console",
+        "off",
+    ]);
     if let Some(disk) = &guest.disk {
-        command.args(["--disk", &format!("path={},image_type=raw,queue_size=256", disk.display())]);
+        command.args([
+            "--disk",
+            &format!("path={},image_type=raw,queue_size=256", disk.display()),
+        ]);
     }
     if guest.network {
         command.args(["--net", &format!("tap=tap0,mac={GUEST_MAC}")]);
@@ -128,15 +169,51 @@ fn cloud_hypervisor(command: &mut Command, guest: &Guest) {
 }
 
 fn qemu(command: &mut Command, guest: &Guest) {
-    command.args(["-machine", "microvm,acpi=off,accel=kvm", "-cpu", "host", "-nodefaults", "-no-user-config"]);
-    command.args(["-display", "none", "-serial", "stdio", "-global", "virtio-mmio.force-legacy=false"]);
-    command.args(["-m", &guest.memory_mib.to_string(), "-append", &guest.command_line, "-kernel"]).arg(&guest.kernel);
+    command.args([
+        "-machine",
+        "microvm,acpi=off,accel=kvm",
+        "-cpu",
+        "host",
+        "-nodefaults",
+        "-no-user-config",
+    ]);
+    command.args([
+        "-display",
+        "none",
+        "-serial",
+        "stdio",
+        "-global",
+        "virtio-mmio.force-legacy=false",
+    ]);
+    command
+        .args([
+            "-m",
+            &guest.memory_mib.to_string(),
+            "-append",
+            &guest.command_line,
+            "-kernel",
+        ])
+        .arg(&guest.kernel);
     if let Some(disk) = &guest.disk {
-        command.args(["-drive", &format!("if=none,id=disk,format=raw,aio=io_uring,file={}", disk.display())]);
-        command.args(["-object", "iothread,id=io", "-device", "virtio-blk-device,drive=disk,iothread=io"]);
+        command.args([
+            "-drive",
+            &format!(
+                "if=none,id=disk,format=raw,aio=io_uring,file={}",
+                disk.display()
+            ),
+        ]);
+        command.args([
+            "-object",
+            "iothread,id=io",
+            "-device",
+            "virtio-blk-device,drive=disk,iothread=io",
+        ]);
     }
     if guest.network {
         command.args(["-netdev", "tap,id=net,ifname=tap0,script=no,downscript=no"]);
-        command.args(["-device", &format!("virtio-net-device,netdev=net,mac={GUEST_MAC}")]);
+        command.args([
+            "-device",
+            &format!("virtio-net-device,netdev=net,mac={GUEST_MAC}"),
+        ]);
     }
 }

@@ -28,7 +28,11 @@ fn quantile(values: &[f64], share: f64) -> f64 {
 
 /// To three significant digits.
 fn short(value: f64) -> String {
-    let decimals = if value == 0.0 { 0.0 } else { (2.0 - value.log10().floor()).max(0.0) };
+    let decimals = if value == 0.0 {
+        0.0
+    } else {
+        (2.0 - value.log10().floor()).max(0.0)
+    };
     format!("{value:.*}", decimals as usize)
 }
 
@@ -48,7 +52,10 @@ impl Series {
 
     fn cell(&self) -> String {
         let spread = 100.0 * self.spread() / self.median().max(f64::MIN_POSITIVE);
-        let cpu = self.cpu().map(|cpu| format!(" [{}]", short(cpu))).unwrap_or_default();
+        let cpu = self
+            .cpu()
+            .map(|cpu| format!(" [{}]", short(cpu)))
+            .unwrap_or_default();
         format!("{} ±{spread:.0}%{cpu}", short(self.median()))
     }
 }
@@ -62,12 +69,21 @@ pub struct Row {
 
 impl Row {
     pub fn new(name: &str, unit: &'static str, better: Better) -> Self {
-        Self { name: name.into(), unit, better, series: Vec::new() }
+        Self {
+            name: name.into(),
+            unit,
+            better,
+            series: Vec::new(),
+        }
     }
 
     pub fn add(&mut self, peer: &'static str, Sample(value, cpu): Sample) {
         if self.of(peer).is_none() {
-            self.series.push(Series { peer, values: Vec::new(), cpu: Vec::new() });
+            self.series.push(Series {
+                peer,
+                values: Vec::new(),
+                cpu: Vec::new(),
+            });
         }
         for series in self.series.iter_mut().filter(|series| series.peer == peer) {
             series.values.push(value);
@@ -81,13 +97,25 @@ impl Row {
 
     /// Husk's median over the best peer's.
     fn ratio(&self) -> Option<f64> {
-        let peers = self.series.iter().filter(|series| series.peer != HUSK).map(Series::median);
-        let best = peers.reduce(if self.better == Better::Lower { f64::min } else { f64::max })?;
+        let peers = self
+            .series
+            .iter()
+            .filter(|series| series.peer != HUSK)
+            .map(Series::median);
+        let best = peers.reduce(if self.better == Better::Lower {
+            f64::min
+        } else {
+            f64::max
+        })?;
         Some(self.of(HUSK)?.median() / best).filter(|ratio| ratio.is_normal())
     }
 
     pub fn summary(&self) -> String {
-        let cells: Vec<_> = self.series.iter().map(|series| format!("{} {}", series.peer, series.cell())).collect();
+        let cells: Vec<_> = self
+            .series
+            .iter()
+            .map(|series| format!("{} {}", series.peer, series.cell()))
+            .collect();
         format!("{}, {}: {}", self.name, self.unit, cells.join("; "))
     }
 }
@@ -99,11 +127,27 @@ pub fn table(rows: &[Row]) -> String {
             peers.push(series.peer);
         }
     }
-    let mut text = format!("| Measure | {} | Husk to best peer |\n|{}\n", peers.join(" | "), " --- |".repeat(peers.len() + 2));
+    let mut text = format!(
+        "| Measure | {} | Husk to best peer |\n|{}\n",
+        peers.join(" | "),
+        " --- |".repeat(peers.len() + 2)
+    );
     for row in rows {
-        let cells: Vec<_> = peers.iter().map(|peer| row.of(peer).map(Series::cell).unwrap_or_default()).collect();
-        let ratio = row.ratio().map(|ratio| format!("{ratio:.2}×")).unwrap_or_default();
-        let _ = writeln!(text, "| {}, {} | {} | {ratio} |", row.name, row.unit, cells.join(" | "));
+        let cells: Vec<_> = peers
+            .iter()
+            .map(|peer| row.of(peer).map(Series::cell).unwrap_or_default())
+            .collect();
+        let ratio = row
+            .ratio()
+            .map(|ratio| format!("{ratio:.2}×"))
+            .unwrap_or_default();
+        let _ = writeln!(
+            text,
+            "| {}, {} | {} | {ratio} |",
+            row.name,
+            row.unit,
+            cells.join(" | ")
+        );
     }
     text
 }
@@ -117,17 +161,34 @@ pub fn json(rows: &[Row]) -> String {
         (series.peer, figures)
     };
     let row = |row: &Row| {
-        let (peers, higher) = (Value::from_iter(row.series.iter().map(series)), row.better == Better::Higher);
+        let (peers, higher) = (
+            Value::from_iter(row.series.iter().map(series)),
+            row.better == Better::Higher,
+        );
         json!({"measure": row.name, "unit": row.unit, "higher_is_better": higher, "ratio": row.ratio(), "peers": peers})
     };
-    format!("{:#}\n", json!({"version": 1, "rows": Value::from_iter(rows.iter().map(row))}))
+    format!(
+        "{:#}\n",
+        json!({"version": 1, "rows": Value::from_iter(rows.iter().map(row))})
+    )
 }
 
 /// One bar for each row that has a peer: how many times better than the best peer Husk is.
 pub fn chart(rows: &[Row]) -> String {
     const LEFT: f64 = 370.0;
-    let advantage = |row: &Row| row.ratio().map(|ratio| if row.better == Better::Lower { 1.0 / ratio } else { ratio });
-    let bars: Vec<_> = rows.iter().filter_map(|row| Some((&row.name, advantage(row)?))).collect();
+    let advantage = |row: &Row| {
+        row.ratio().map(|ratio| {
+            if row.better == Better::Lower {
+                1.0 / ratio
+            } else {
+                ratio
+            }
+        })
+    };
+    let bars: Vec<_> = rows
+        .iter()
+        .filter_map(|row| Some((&row.name, advantage(row)?)))
+        .collect();
     let scale = 340.0 / bars.iter().map(|bar| bar.1).fold(1.0, f64::max);
     let (height, par) = (44 + 22 * bars.len(), LEFT + scale);
     let mut svg = format!(
@@ -136,7 +197,11 @@ pub fn chart(rows: &[Row]) -> String {
          <text x='{par:.0}' y='18' text-anchor='middle'>best peer</text>\n"
     );
     for (top, (name, times)) in (30..).step_by(22).zip(bars) {
-        let (width, baseline, colour) = (times * scale, top + 12, if times < 1.0 { "#c2603a" } else { "#3a78a8" });
+        let (width, baseline, colour) = (
+            times * scale,
+            top + 12,
+            if times < 1.0 { "#c2603a" } else { "#3a78a8" },
+        );
         let _ = writeln!(
             svg,
             "<text x='{}' y='{baseline}' text-anchor='end'>{name}</text>\
@@ -146,5 +211,8 @@ pub fn chart(rows: &[Row]) -> String {
             (LEFT + width).max(par) + 6.0,
         );
     }
-    svg + &format!("<line x1='{par:.0}' x2='{par:.0}' y1='24' y2='{}' stroke='black' stroke-dasharray='3'/>\n</svg>\n", height - 10)
+    svg + &format!(
+        "<line x1='{par:.0}' x2='{par:.0}' y1='24' y2='{}' stroke='black' stroke-dasharray='3'/>\n</svg>\n",
+        height - 10
+    )
 }

@@ -23,12 +23,15 @@ pub fn block(machine: &Machine, arguments: &mut Arguments) -> Outcome {
     let [len, depth, count] = [(); 3].map(|()| arguments.number());
     let mut disk = Device::start(machine, DeviceType::Block, 1);
     let blocks = u64::from(disk.transport.read_config_space::<u32>(0)?) * 512 / len as u64;
-    let slots: Vec<_> = (0..depth).map(|_| (allocate(PAGE), allocate(len))).collect();
+    let slots: Vec<_> = (0..depth)
+        .map(|_| (allocate(PAGE), allocate(len)))
+        .collect();
     let pages = || (0..len as u64).step_by(PAGE);
     let mut issued = 0_u64;
     let mut issue = |disk: &mut Device, slot: usize| {
         // An odd stride visits each of a power of two of blocks once.
-        let offset = issued.wrapping_mul(if random { 0x9e37_79b1 } else { 1 }) % blocks * len as u64;
+        let offset =
+            issued.wrapping_mul(if random { 0x9e37_79b1 } else { 1 }) % blocks * len as u64;
         issued += 1;
         let (header, data) = slots[slot];
         poke(header, u64::from(write));
@@ -53,7 +56,10 @@ pub fn block(machine: &Machine, arguments: &mut Arguments) -> Outcome {
             let (header, data) = slots[usize::from(head / 3)];
             let offset = peek::<u64>(header + 8) * 512;
             assert_eq!(peek::<u8>(header + 64), 0, "a request failed");
-            assert!(pages().all(|page| peek::<u64>(data + page) == offset + page), "the data is wrong");
+            assert!(
+                pages().all(|page| peek::<u64>(data + page) == offset + page),
+                "the data is wrong"
+            );
             done += 1;
             if done + depth <= count {
                 issue(&mut disk, usize::from(head / 3));
@@ -70,18 +76,26 @@ const PAYLOAD: usize = NET_HEADER + 14 + 20 + 8;
 const FRAME_ROOM: usize = 65_562;
 
 fn checksum(bytes: &[u8]) -> [u8; 2] {
-    let sum: u32 = bytes.chunks(2).map(|pair| u32::from(pair[0]) << 8 | u32::from(pair[1])).sum();
+    let sum: u32 = bytes
+        .chunks(2)
+        .map(|pair| u32::from(pair[0]) << 8 | u32::from(pair[1]))
+        .sum();
     (!((sum % 0xffff) as u16)).to_be_bytes()
 }
 
 /// A frame from 10.0.0.2 to the tap, 10.0.0.1 at 06:00:00:00:00:01. Its payload is zeroes.
 fn frame(protocol: u8, inner: [u8; 8], payload: usize) -> (u64, usize) {
     let [high, low] = (28 + payload as u16).to_be_bytes();
-    let mut ip = [0x45, 0, high, low, 0, 0, 0, 0, 64, protocol, 0, 0, 10, 0, 0, 2, 10, 0, 0, 1];
+    let mut ip = [
+        0x45, 0, high, low, 0, 0, 0, 0, 64, protocol, 0, 0, 10, 0, 0, 2, 10, 0, 0, 1,
+    ];
     [ip[10], ip[11]] = checksum(&ip);
     let ethernet = [6, 0, 0, 0, 0, 1, 6, 0, 0, 0, 0, 2, 8, 0];
     let address = allocate(PAYLOAD + payload);
-    write_bytes(address + NET_HEADER as u64, &[&ethernet[..], &ip, &inner].concat());
+    write_bytes(
+        address + NET_HEADER as u64,
+        &[&ethernet[..], &ip, &inner].concat(),
+    );
     (address, PAYLOAD + payload)
 }
 
@@ -133,7 +147,11 @@ pub fn receive(machine: &Machine, arguments: &mut Arguments) -> Outcome {
         while let Some((head, written)) = net.rings[RX].take() {
             let data = buffers[usize::from(head)] + PAYLOAD as u64;
             if written == PAYLOAD + len {
-                assert_eq!(peek::<u8>(data), peek::<u8>(data + len as u64 - 1), "the data is wrong");
+                assert_eq!(
+                    peek::<u8>(data),
+                    peek::<u8>(data + len as u64 - 1),
+                    "the data is wrong"
+                );
                 done += 1;
             }
             net.rings[RX].offer(head);
@@ -154,7 +172,11 @@ pub fn ping(machine: &Machine, arguments: &mut Arguments) -> Outcome {
         net.rings[TX].offer(0);
         net.publish(TX);
         let head = wait(&mut net, RX);
-        assert_eq!(peek::<u8>(buffers[usize::from(head)] + PAYLOAD as u64 - 8), 0, "it is no echo reply");
+        assert_eq!(
+            peek::<u8>(buffers[usize::from(head)] + PAYLOAD as u64 - 8),
+            0,
+            "it is no echo reply"
+        );
         net.rings[RX].offer(head);
         net.publish(RX);
         wait(&mut net, TX);
@@ -163,7 +185,10 @@ pub fn ping(machine: &Machine, arguments: &mut Arguments) -> Outcome {
 }
 
 fn wait(device: &mut Device, queue: usize) -> u16 {
-    core::iter::repeat_with(|| device.rings[queue].take()).flatten().next().map_or(0, |(head, _)| head)
+    core::iter::repeat_with(|| device.rings[queue].take())
+        .flatten()
+        .next()
+        .map_or(0, |(head, _)| head)
 }
 
 /// Each byte of a stream is its position modulo this.
@@ -187,8 +212,21 @@ pub fn vsock(machine: &Machine, arguments: &mut Arguments) -> Outcome {
         }
         let slot = free.pop().unwrap_or_default();
         let header = headers + 64 * u64::from(slot);
-        VsockPacket { guest_cid, ports: (9, 9), op, len, window: WINDOW, forwarded: received as u32 }.write(header);
-        vsock.rings[TX].describe(2 * slot, header, VsockPacket::LEN, if len == 0 { 0 } else { NEXT });
+        VsockPacket {
+            guest_cid,
+            ports: (9, 9),
+            op,
+            len,
+            window: WINDOW,
+            forwarded: received as u32,
+        }
+        .write(header);
+        vsock.rings[TX].describe(
+            2 * slot,
+            header,
+            VsockPacket::LEN,
+            if len == 0 { 0 } else { NEXT },
+        );
         vsock.rings[TX].describe(2 * slot + 1, chunk, len, 0);
         vsock.rings[TX].offer(2 * slot);
         vsock.publish(TX);
@@ -200,13 +238,26 @@ pub fn vsock(machine: &Machine, arguments: &mut Arguments) -> Outcome {
     while sent.max(received) < total {
         while let Some((head, _)) = vsock.rings[RX].take() {
             let packet = buffers[usize::from(head)];
-            let (len, data) = (peek::<u32>(packet + 24) as usize, packet + VsockPacket::LEN as u64);
-            assert_ne!(peek::<u16>(packet + 30), VsockPacket::RESET, "the stream was reset");
+            let (len, data) = (
+                peek::<u32>(packet + 24) as usize,
+                packet + VsockPacket::LEN as u64,
+            );
+            assert_ne!(
+                peek::<u16>(packet + 30),
+                VsockPacket::RESET,
+                "the stream was reset"
+            );
             limit = peek::<u32>(packet + 36).wrapping_add(peek(packet + 40));
-            let is_right = |at: usize| usize::from(peek::<u8>(data + at as u64)) == (received + at) % PERIOD;
-            assert!(len == 0 || (is_right(0) && is_right(len - 1)), "the data is wrong");
+            let is_right =
+                |at: usize| usize::from(peek::<u8>(data + at as u64)) == (received + at) % PERIOD;
+            assert!(
+                len == 0 || (is_right(0) && is_right(len - 1)),
+                "the data is wrong"
+            );
             received += len;
-            if peek::<u16>(packet + 30) == VsockPacket::CREDIT_REQUEST || received - announced >= WINDOW as usize / 4 {
+            if peek::<u16>(packet + 30) == VsockPacket::CREDIT_REQUEST
+                || received - announced >= WINDOW as usize / 4
+            {
                 announced = received;
                 post(&mut vsock, VsockPacket::CREDIT_UPDATE, 0, received);
             }

@@ -37,7 +37,11 @@ pub fn abuse(machine: &Machine, arguments: &mut Arguments) -> Outcome {
             "index-jump" => times = 2 * ring.size,
             "empty" => ring.describe(0, memory, 0, 0),
             "same-head" | "reset-at-once" => times = ring.size,
-            "moved-queue" => device.transport.queue_set(queue as u16, 3, 1 << 40, 1 << 41, u64::MAX),
+            "moved-queue" => {
+                device
+                    .transport
+                    .queue_set(queue as u16, 3, 1 << 40, 1 << 41, u64::MAX)
+            }
             "stray-queue" => device.transport.queue_set(999, 8, memory, memory, memory),
             _ => panic!("there is no trick {trick}"),
         }
@@ -74,7 +78,9 @@ pub fn noise(machine: &Machine, arguments: &mut Arguments) -> Outcome {
     const PORTS: [u16; 8] = [0x60, 0x70, 0x71, 0x402, 0x511, 0x602, 0xcfc, 0xcff];
     let mut state = arguments.number() as u64;
     let mut next = |below: usize| {
-        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        state = state
+            .wrapping_mul(6_364_136_223_846_793_005)
+            .wrapping_add(1);
         (state >> 33) as usize % below
     };
     let (mut pages, mut saved) = (Vec::new(), Vec::new());
@@ -84,12 +90,19 @@ pub fn noise(machine: &Machine, arguments: &mut Arguments) -> Outcome {
         }
         if let Some(space) = configuration(place) {
             saved.push((space + BAR, peek::<u32>(space + BAR)));
-            pages.extend((0..6).map(|page| u64::from(peek::<u32>(space + BAR)) + page * 4096).chain([space]));
+            pages.extend(
+                (0..6)
+                    .map(|page| u64::from(peek::<u32>(space + BAR)) + page * 4096)
+                    .chain([space]),
+            );
         }
     }
     for _ in 0..arguments.number() {
         let offset = [next(0x40), next(0x48) * 4, next(0xff8)][next(3)];
-        let (address, value) = (pages[next(pages.len())] + offset as u64, VALUES[next(VALUES.len())]);
+        let (address, value) = (
+            pages[next(pages.len())] + offset as u64,
+            VALUES[next(VALUES.len())],
+        );
         match next(10) {
             0 => poke(address, value as u8),
             1 => poke(address, value as u16),
@@ -102,18 +115,32 @@ pub fn noise(machine: &Machine, arguments: &mut Arguments) -> Outcome {
             _ => _ = sys::port_read(PORTS[next(PORTS.len())]),
         }
     }
-    saved.into_iter().for_each(|(register, bar)| poke(register, bar));
+    saved
+        .into_iter()
+        .for_each(|(register, bar)| poke(register, bar));
     Ok("ok".into())
 }
 
 /// `move-bars` puts every BAR on RAM, on the APIC and on one another, and then each in a new place.
 pub fn move_bars(machine: &Machine, _: &mut Arguments) -> Outcome {
-    let spaces: Vec<_> = machine.devices().into_iter().filter_map(|(_, place)| configuration(place)).collect();
+    let spaces: Vec<_> = machine
+        .devices()
+        .into_iter()
+        .filter_map(|(_, place)| configuration(place))
+        .collect();
     let disk = Device::start(machine, DeviceType::Block, 1);
-    for address in [0x10_0000_u32, 0xfee0_0000, 0xe000_0000, 0xffff_8000, 0xf000_0000] {
+    for address in [
+        0x10_0000_u32,
+        0xfee0_0000,
+        0xe000_0000,
+        0xffff_8000,
+        0xf000_0000,
+    ] {
         spaces.iter().for_each(|space| poke(space + BAR, address));
     }
-    (0..).zip(&spaces).for_each(|(index, space)| poke(space + BAR, 0xf100_0000_u32 + (index << 16)));
+    (0..)
+        .zip(&spaces)
+        .for_each(|(index, space)| poke(space + BAR, 0xf100_0000_u32 + (index << 16)));
     // Its registers are no longer where the driver would reset it.
     core::mem::forget(disk);
     Ok("ok".into())
@@ -132,21 +159,27 @@ pub fn vsock_flood(machine: &Machine, arguments: &mut Arguments) -> Outcome {
         vsock.rings[0].offer(head);
     }
     for own_port in 0..connections {
-        for (op, len) in [(VsockPacket::REQUEST, 0)].into_iter().chain([(VsockPacket::DATA, CHUNK); 10]) {
-            VsockPacket { guest_cid, ports: (own_port, port), op, len, window: u32::MAX, forwarded: 1 << 31 }.write(packet);
+        for (op, len) in [(VsockPacket::REQUEST, 0)]
+            .into_iter()
+            .chain([(VsockPacket::DATA, CHUNK); 10])
+        {
+            VsockPacket {
+                guest_cid,
+                ports: (own_port, port),
+                op,
+                len,
+                window: u32::MAX,
+                forwarded: 1 << 31,
+            }
+            .write(packet);
             vsock.rings[1].describe(0, packet, VsockPacket::LEN + len, 0);
             vsock.rings[1].offer(0);
             vsock.publish(1);
-            // A device that has had enough stops taking packets.
-            let mut served = (0..20_000).map(|_| {
+            while vsock.rings[1].take().is_none() {
                 while let Some((head, _)) = vsock.rings[0].take() {
                     vsock.rings[0].offer(head);
                 }
                 vsock.publish(0);
-                vsock.rings[1].take().is_some() || vsock.needs_reset()
-            });
-            if !served.any(|served| served) {
-                return Ok("held back".into());
             }
         }
     }

@@ -1,0 +1,141 @@
+//! The corners of Firecracker's interface that need no Linux guest.
+
+use std::fs;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use husk_tests::*;
+
+#[test]
+fn flags_and_exit_statuses_are_firecrackers() {
+    assert_eq!(
+        run(Command::new(program("husk-vmm"))
+            .arg0("/bin/firecracker")
+            .arg("--version"))
+        .trim(),
+        "Firecracker v1.16.0"
+    );
+    let folder = scratch();
+    fs::write(
+        folder.path().join("bad.json"),
+        "{\n\"machine-config\": {\"vcpu_count\": \"2\"}}",
+    )
+    .unwrap();
+    let cases = [
+        ("--no-such-flag", 153, "--no-such-flag"),
+        ("--no-api", 153, "needs --config-file"),
+        ("--id a_b", 153, "--id"),
+        ("--boot-timer", 153, "--boot-timer is not supported"),
+        ("--descriptor a=99", 153, "descriptor 99 is not open"),
+        ("--no-api --config-file none.json", 152, "No such file"),
+        (
+            "--no-api --config-file bad.json",
+            152,
+            "machine-config.vcpu_count: invalid type: string \"2\", expected u8 at line 2",
+        ),
+    ];
+    for (flags, status, cause) in cases {
+        let mut vmm = Process::spawn(
+            Command::new(program("husk-vmm"))
+                .current_dir(&folder)
+                .args(flags.split(' ')),
+        );
+        assert_eq!(vmm.exit_code(), status, "{flags}");
+        assert_contains(&vmm.stderr.finish(), cause);
+    }
+}
+
+#[test]
+fn what_is_not_supported_is_refused_by_name() {
+    let vmm = Vmm::spawn();
+    let cases = [
+        (
+            "PATCH",
+            "/machine-config",
+            json!({"cpu_template": "T2"}),
+            "cpu_template",
+        ),
+        (
+            "PATCH",
+            "/machine-config",
+            json!({"gdb_socket_path": "g"}),
+            "gdb_socket_path",
+        ),
+        (
+            "PUT",
+            "/balloon",
+            json!({"amount_mib": 0, "deflate_on_oom": true, "free_page_hinting": true}),
+            "free_page_hinting",
+        ),
+        (
+            "PATCH",
+            "/balloon/hinting/start",
+            json!({}),
+            "hinting is not supported",
+        ),
+        (
+            "PUT",
+            "/cpu-config",
+            json!({"reg_modifiers": []}),
+            "reg_modifiers",
+        ),
+    ];
+    for (method, path, body, name) in cases {
+        assert_contains(&vmm.api.request(method, path, body).fault(), name);
+    }
+}
+
+#[test]
+fn the_log_the_metrics_and_the_serial_port_go_where_they_are_sent() {
+    let mut vmm = Vmm::spawn();
+    run(Command::new("mkfifo").arg(vmm.path("unread")));
+    vmm.api
+        .put("/logger", json!({"log_path": "unread", "level": "Debug"}));
+    vmm.api.put("/metrics", json!({"metrics_path": "unread"}));
+    (0..1500).for_each(|_| vmm.api.action("FlushMetrics"));
+
+    vmm.api.put(
+        "/logger",
+        json!({"log_path": "log", "level": "info", "show_level": true}),
+    );
+    vmm.api.put(
+        "/metrics",
+        json!({"metrics_path": "metrics", "emit_id": true}),
+    );
+    vmm.api.put("/serial", json!({"serial_out_path": "serial"}));
+    vmm.write("disk", &[0; 4096]);
+    vmm.add_drive("d", "disk", json!({}));
+    vmm.boot_guest("block-sum:0:0:8");
+    assert_eq!(vmm.process.exit_code(), 0);
+    let read = |name| fs::read_to_string(vmm.path(name)).unwrap();
+    assert_contains(&read("serial"), "guest: done");
+    assert_contains(&read("log"), ":INFO] the guest reset itself");
+    let metrics: Value = read("metrics").parse().unwrap();
+    assert_eq!(
+        (&metrics["id"], &metrics["block_d"]["read_bytes"]),
+        (&json!("anonymous-instance"), &json!(4096))
+    );
+}
+
+#[test]
+fn a_drives_rate_limit_holds_requests_until_it_is_lifted() {
+    let mut vmm = Vmm::spawn();
+    vmm.write("disk", &[0; 512]);
+    vmm.add_drive(
+        "d",
+        "disk",
+        json!({"rate_limiter": {"ops": {"size": 1, "refill_time": 3_600_000}}}),
+    );
+    vmm.boot_guest("block-sum:0:0:1 block-write:0:0:1:1");
+    vmm.result("block-sum");
+    // Pausing serves whatever may be served.
+    for state in ["Paused", "Resumed"].repeat(20) {
+        vmm.api.patch("/vm", json!({"state": state}));
+    }
+    assert_eq!(fs::read(vmm.path("disk")).unwrap(), [0; 512]);
+    vmm.api.patch(
+        "/drives/d",
+        json!({"drive_id": "d", "rate_limiter": {"ops": {"size": 0, "refill_time": 0}}}),
+    );
+    assert_eq!(vmm.result("block-write"), "ok");
+}
