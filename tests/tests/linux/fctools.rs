@@ -51,6 +51,7 @@ impl Console {
                 0,
                 "the VM ended before {prefix:?}"
             );
+            eprint!("{line}");
             if let Some((_, rest)) = line.split_once(prefix) {
                 return rest.trim().into();
             }
@@ -219,9 +220,10 @@ async fn drive(folder: &Path, jailed: bool) {
     console.run("echo remembered >/tmp/note").await;
     vm.pause().await.unwrap();
     assert!(vm.get_info().await.unwrap().is_paused);
+    let inside = if jailed { Path::new("/") } else { folder };
     let mut produced = |name| {
         vm.get_resource_system_mut()
-            .create_resource(folder.join(name), ResourceType::Produced)
+            .create_resource(inside.join(name), ResourceType::Produced)
             .unwrap()
     };
     let request = CreateSnapshot {

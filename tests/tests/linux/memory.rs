@@ -15,7 +15,8 @@ fn freed_memory_leaves_the_vmm_and_plugged_memory_reaches_the_guest() {
     );
     vmm.api
         .put("/hotplug/memory", json!({"total_size_mib": 256}));
-    vmm.boot_linux("memhp_default_state=online_movable");
+    // By default Linux reports nothing until 128 MiB are free.
+    vmm.boot_linux("memhp_default_state=online_movable page_reporting.page_reporting_order=5");
     let resident = |vmm: &Vmm| vmm.status().kib("RssAnon");
     vmm.shell("dd if=/dev/zero of=/tmp/big bs=1M count=64 2>/dev/null");
     let full = resident(&vmm);
@@ -65,6 +66,7 @@ fn several_queues_discard_and_direct_io_on_large_sectors() {
     let (folder, mut expected) = (vmm.folder.display().to_string(), random_bytes(1, 1 << 20));
     vmm.write("device", &expected);
     shell(&format!("qemu-img create -f qcow2 {folder}/image 4M"));
+    shell("[ -e /dev/loop-control ] || modprobe loop");
     let device = LargeSectors(
         shell(&format!(
             "losetup --find --show --sector-size 4096 {folder}/device"

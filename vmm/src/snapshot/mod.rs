@@ -145,3 +145,28 @@ fn apply_overrides(config: &mut VmConfig, request: &SnapshotLoad) -> Result<()> 
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// It has every kind of device. Running it would need the processor that it was saved on.
+    #[test]
+    fn a_state_file_of_version_1_opens_whole() {
+        let path = concat!(
+            env!("CARGO_MANIFEST_DIR"),
+            "/../tests/fixtures/version-1.state"
+        );
+        let snapshot: Snapshot = state_file::decode(&std::fs::File::open(path).unwrap()).unwrap();
+        assert!(state_file::encode(&snapshot).unwrap() == std::fs::read(path).unwrap());
+        let config: VmConfig = spec::parse(snapshot.config.as_bytes()).unwrap();
+        config.validate().unwrap();
+        assert_eq!(
+            (
+                config.machine.vcpu_count,
+                config.drives[0].drive_id.as_str()
+            ),
+            (1, "disk")
+        );
+    }
+}
