@@ -270,7 +270,11 @@ impl Supervisor {
                 let is_overtaken = reason == ExitReason::PowerOff
                     && matches!(self.ending, Some((ExitReason::ForcedStop, _)));
                 if self.ending.is_none() || is_overtaken {
-                    self.ending = Some((reason, format!("has ended: {message}")));
+                    let story = match reason {
+                        ExitReason::ForcedStop => "was stopped by force".into(),
+                        _ => format!("has ended: {message}"),
+                    };
+                    self.ending = Some((reason, story));
                 }
             }
             _ => {}
