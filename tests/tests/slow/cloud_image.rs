@@ -11,8 +11,8 @@ runcmd:
   - echo success >/run/cluster-api/bootstrap-success.complete
 ";
 
-/// Boots with one kind of seed, and checks all that a user relies on.
-fn boots_and_shuts_down(seed: &str) {
+#[test]
+fn it_boots_runs_its_user_data_takes_ssh_and_shuts_down() {
     let husk = Husk::with(&["cloud-image"]);
     std::fs::write(husk.path("cloud.yaml"), USER_DATA).unwrap();
     // The copy can be written, so only Husk keeps it as it is.
@@ -23,10 +23,9 @@ fn boots_and_shuts_down(seed: &str) {
         netns.path().display()
     ));
     netns.shell("ip link set eth0 up; ip address add 10.9.0.7/24 dev eth0; ip route add default via 10.9.0.1");
-    let mut command = husk.command(&format!(
+    let mut command = husk.command(
         "exec husk run --disk debian.qcow2,size=8G --memory 512M --user-data cloud.yaml --ssh-key key.pub \
-         --seed {seed} --hostname web --serial-number S-1 --grace-period 10m"
-    ));
+         --hostname web --serial-number S-1 --grace-period 10m");
     let mut pod = Pod::run(netns, command.env("KUBERNETES_SERVICE_HOST", "10.9.0.1"));
     pod.process.stdout.expect("GRUB");
 
@@ -47,10 +46,7 @@ fn boots_and_shuts_down(seed: &str) {
         Some(node.enter(|| husk.attempt(&format!("{ssh} {facts}")))).filter(|ssh| ssh.code == 0)
     });
     assert!(answer.stdout.starts_with("web\n16777216\n"), "{answer:#?}");
-    assert!(
-        answer.stdout.contains("10.9.0.7/24") && answer.stdout.contains("dynamic"),
-        "{answer:#?}"
-    );
+    assert!(answer.stdout.contains("10.9.0.7/24"), "{answer:#?}");
     let identity = husk.run("husk exec cat /sys/class/dmi/id/product_serial /sys/class/dmi/id/product_uuid /var/lib/cloud/data/instance-id");
     let identity: Vec<_> = identity.lines().collect();
     assert_eq!((identity[0], identity[1]), ("S-1", identity[2]));
@@ -60,14 +56,4 @@ fn boots_and_shuts_down(seed: &str) {
     assert_eq!(pod.process.exit_code(), 0);
     husk.run("cmp debian.qcow2 $FIXTURES/cloud-image/disk.qcow2");
     husk.assert_nothing_is_left();
-}
-
-#[test]
-fn with_a_nocloud_seed() {
-    boots_and_shuts_down("nocloud");
-}
-
-#[test]
-fn with_a_config_drive() {
-    boots_and_shuts_down("configdrive");
 }

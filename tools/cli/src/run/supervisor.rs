@@ -26,7 +26,7 @@ use crate::{shutdown, sys};
 /// How long a VMM may take to flush its disks and end, before it is killed.
 const FLUSH: Duration = Duration::from_secs(30);
 /// After this long without news, there may be none for days.
-const SETTLED: Duration = Duration::from_secs(1);
+const SETTLED: Duration = Duration::from_millis(50);
 /// Enough of the console to hold a kernel's panic.
 const LAST_LINES: usize = 30;
 
