@@ -13,7 +13,7 @@ source "$(dirname "$0")/common.sh"
 if [[ ! -v HUSK_NESTED ]]; then
   "$scripts/setup.sh" guests tests package
   "$scripts/fixtures.sh" kubernetes test-images
-  HUSK_NESTED_CPUS=${HUSK_NESTED_CPUS:-2} exec "$scripts/nested.sh" "$scripts/cluster.sh" "$@"
+  exec "$scripts/nested.sh" "$scripts/cluster.sh" "$@"
 fi
 
 export PATH=$scripts/cluster:$fixtures/kubernetes:$PATH KUBECONFIG=/run/cluster/kubeconfig

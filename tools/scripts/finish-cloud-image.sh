@@ -31,6 +31,11 @@ find "$root/lib/systemd/system-generators" -mindepth 1 ! -name 'cloud-init*' -de
 find "$root/lib/udev/rules.d" -type f ! -name '*qemu*' ! -name 50-udev-default.rules \
   ! -name 60-persistent-storage.rules ! -name 70-power-switch.rules \
   ! -name 80-net-setup-link.rules ! -name 99-systemd.rules -delete
+# A cluster in the nested host is slow to import each megabyte.
+find "$root/lib/modules/$version/kernel" -name '*.ko' -regextype posix-extended \
+  ! -regex '.*(virtio|vsock|failover|pvpanic|/fs/(fat|isofs|nls|autofs)/|/drivers/(acpi|input|cdrom|char)/).*' -delete
+inside depmod "$version"
+rm -rf "$root"/usr/{share/{perl,i18n},lib/{udev/hwdb.d,x86_64-linux-gnu/{perl,gconv}}}
 
 inside grub-mkimage -O i386-pc -o /boot/grub/core.img -p '(hd0,msdos1)/boot/grub' \
   biosdisk part_msdos ext2 normal linux serial terminal echo gzio

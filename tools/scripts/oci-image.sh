@@ -4,7 +4,8 @@
 # Usage: oci-image.sh FOLDER NAME:TAG OUT.tar [CONFIG]
 #
 # CONFIG is the image's run-time settings as JSON, such as {"Entrypoint": ["/bin/sh"]}. The files
-# belong to $OWNER (default 0). The same files give the same archive.
+# belong to $OWNER (default 0), and are compressed unless $UNCOMPRESSED is set.
+# The same files give the same archive.
 set -euo pipefail
 folder=$1 name=$2 out=$3 settings=${4:-'{}'}
 layout=$(mktemp -d)
@@ -26,7 +27,11 @@ blob() {
 }
 
 archive "$folder" "${OWNER:-0}" . >"$layout/layer.tar"
-layer=$(gzip -n <"$layout/layer.tar" | blob "$types.layer.v1.tar+gzip")
+if [[ -v UNCOMPRESSED ]]; then
+  layer=$(blob "$types.layer.v1.tar" <"$layout/layer.tar")
+else
+  layer=$(gzip -n <"$layout/layer.tar" | blob "$types.layer.v1.tar+gzip")
+fi
 config=$(jq -nc --argjson config "$settings" --arg layer "$(digest "$layout/layer.tar")" \
   '{architecture: "amd64", os: "linux", $config, rootfs: {type: "layers", diff_ids: [$layer]}}' |
   blob "$types.config.v1+json")
