@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs a command in the nested host, beside a one-node Kubernetes cluster.
+# Runs a command in the nested host, which is the one node of a Kubernetes cluster.
 #
 # Usage: tools/dev cluster COMMAND [ARG...]
 #
@@ -9,17 +9,13 @@
 source "$(dirname "$0")/common.sh"
 
 (($#)) || die "usage: tools/dev cluster COMMAND [ARG...]"
-# A kubelet rewrites its host's sysctls and cgroups, so it never runs on the machine itself.
-if [[ ! -v HUSK_NESTED ]]; then
-  "$scripts/setup.sh" guests tests package
-  "$scripts/fixtures.sh" kubernetes test-images
-  exec "$scripts/nested.sh" "$scripts/cluster.sh" "$@"
-fi
+"$scripts/setup.sh" guests tests
+"$scripts/fixtures.sh" stock-kernel kubernetes test-images
 
-export PATH=$scripts/cluster:$fixtures/kubernetes:$PATH KUBECONFIG=/run/cluster/kubeconfig
-images=("$fixtures/test-images/busybox.tar")
-for image in "${HUSK_PACKAGE_DIR:-$target/package}"/husk-*.oci.tar; do
-  [[ ! -f $image ]] || images+=("$image")
-done
-timed "Starting the cluster" cluster-node up "${images[@]}"
-exec "$@"
+export PATH=$scripts/cluster:$fixtures/kubernetes:$PATH HUSK_PACKAGE_DIR=${HUSK_PACKAGE_DIR:-$target/package}
+HUSK_CLUSTER_DIR=$(mktemp -d --tmpdir=/var/tmp husk-cluster.XXXXXX)
+export HUSK_CLUSTER_DIR
+trap 'as_root rm -rf "$HUSK_CLUSTER_DIR"' EXIT
+# The namespaces keep the cluster's traffic in, and end its programs when the command ends.
+as_root unshare --net --pid --mount-proc --fork --kill-child "$scripts/cluster/control-plane" \
+  "$scripts/nested.sh" cluster-node run "$@"

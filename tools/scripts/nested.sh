@@ -5,7 +5,7 @@
 #
 # The host is Debian's cloud kernel on an emulated AMD-V processor, so the real kvm_amd, tun and
 # vhost_net work and cgroups are pure v2. It sees this machine's files, but only writes under the
-# current folder persist. It has no network.
+# current folder persist. It has no network, unless HUSK_NESTED_TAP names a tap.
 # shellcheck disable=SC2317 # It takes the functions for `trap` and `unshare` to be unreachable.
 # shellcheck source=tools/scripts/common.sh
 source "$(dirname "$0")/common.sh"
@@ -102,6 +102,10 @@ emulator=(
   -serial "file:$run/kernel.log" -kernel "$kernel/vmlinux" -initrd "$run/initramfs.cpio"
   -append 'console=ttyS0 quiet panic=-1 mitigations=off norandmaps cryptomgr.notests'
 )
+if [[ -v HUSK_NESTED_TAP ]]; then
+  emulator+=(-netdev "tap,id=net,ifname=$HUSK_NESTED_TAP,script=no,downscript=no"
+    -device 'virtio-net-pci,netdev=net,romfile=')
+fi
 
 make_initramfs
 write_command "$@"
