@@ -108,7 +108,7 @@ fn restart_husk_node_and_the_kubelet(image: &str) {
     apply_rendered(include_str!("blank.yaml"), image);
     eventually(
         "-n vms get pod blank-0 -o jsonpath={..terminated}",
-        r#""exitCode":5"#,
+        "no drive is bootable",
     );
     kubectl("-n husk-system delete pod --all");
     run(Command::new("cluster-node").arg("restart-kubelet"));
