@@ -1,6 +1,6 @@
 //! What `husk run` tells the guest through its agent.
 
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
 use launcher::GuestInterface;
@@ -61,16 +61,15 @@ pub struct GuestSetup {
 
 impl GuestSetup {
     pub fn apply(&self, api: &Api) -> Result<()> {
-        let route = |route| agent_route(route, AGENT_PATIENCE, &[]);
         if self.is_clone
-            && let Err(error) = api.put(&route("/time"), &Empty {})
+            && let Err(error) = set_time(api)
         {
             complain(format_args!("the clone's clock is behind: {error:#}"));
         }
         if !self.is_clone && !self.sets_network_at_boot {
             return Ok(());
         }
-        match api.put(&route("/network"), &self.network) {
+        match api.put(&agent_route("/network", AGENT_PATIENCE, &[]), &self.network) {
             Err(error) if self.is_clone && fault_kind(&error) == Some(FaultKind::Unsupported) => {
                 // The clone is of use without it, and the user can do it by hand.
                 if let Err(error) = set_interfaces_with_ip(api, &self.network.interfaces) {
@@ -85,6 +84,18 @@ impl GuestSetup {
                 .context("cannot set the guest's network up"),
         }
     }
+}
+
+fn set_time(api: &Api) -> Result<()> {
+    if api
+        .put(&agent_route("/time", AGENT_PATIENCE, &[]), &Empty {})
+        .is_ok()
+    {
+        return Ok(());
+    }
+    // The stock agent refuses in a guest that has no `hwclock`, as many images have not.
+    let now = format!("@{}", UNIX_EPOCH.elapsed()?.as_secs());
+    session::output_of(api, &["date", "-s", &now]).map(drop)
 }
 
 /// For the stock agent, which can only run programs. A DHCP client in the guest sees the link go
