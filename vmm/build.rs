@@ -6,6 +6,7 @@ use std::fmt::Write;
 use std::path::Path;
 use std::{env, fs};
 
+use seccompiler::sock_filter;
 use serde_json::{Value, json};
 
 const POLICY: &str = "../resources/seccomp/x86_64.policy";
@@ -13,18 +14,36 @@ const THREADS: [&str; 8] = [
     "api", "control", "device", "disk", "memory", "net", "socket", "vcpu",
 ];
 
+/// Answers `clone3` with ENOSYS, so that the C library uses `clone`, whose flags a filter can see.
+/// seccompiler has one action for all calls, and a second filter would slow the start.
+const REFUSE_CLONE3: [sock_filter; 3] = [
+    // Load the call's number; unless it is clone3, skip one; return the error.
+    sock_filter {
+        code: 0x20,
+        jt: 0,
+        jf: 0,
+        k: 0,
+    },
+    sock_filter {
+        code: 0x15,
+        jt: 0,
+        jf: 1,
+        k: 435,
+    },
+    sock_filter {
+        code: 0x06,
+        jt: 0,
+        jf: 0,
+        k: 0x5_0000 | 38,
+    },
+];
+
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 fn main() -> Result<()> {
     println!("cargo::rerun-if-changed={POLICY}");
     let sections = parse(&fs::read_to_string(POLICY)?)?;
-    let mut filters = json!({
-        "no_clone3": {
-            "mismatch_action": "allow",
-            "match_action": {"errno": 38},
-            "filter": [{"syscall": "clone3"}],
-        }
-    });
+    let mut filters = json!({});
     for name in THREADS {
         let rules = &sections[name];
         filters[name] =
@@ -36,6 +55,7 @@ fn main() -> Result<()> {
 
     let mut code = String::new();
     for (name, program) in BTreeMap::from_iter(programs) {
+        let program = [&REFUSE_CLONE3, program.as_slice()].concat();
         writeln!(
             code,
             "const {}: &[sock_filter] = &{program:?};",

@@ -116,11 +116,16 @@ fn run(args: Args) -> Result<Exit, Exit> {
             .is_some_and(|config| config.metrics.is_some());
     if listener.is_some() || has_metrics {
         let (api, server) = (api.clone(), server.clone());
+        let boots_at_once = config.is_some();
         let serve = move || {
+            // Loading a filter takes a CPU that the boot has better use for.
+            if boots_at_once && opened.recv().is_err() {
+                return;
+            }
             if let Err(error) = seccomp.confine(Filter::Api) {
                 return api.vm.end(failure(error));
             }
-            if opened.recv().is_ok() {
+            if boots_at_once || opened.recv().is_ok() {
                 api.flush_metrics_regularly();
                 api.agent.await_knocks(&api.vm);
                 listener

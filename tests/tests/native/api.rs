@@ -131,7 +131,7 @@ fn every_thread_has_its_own_filter_before_the_api_answers() {
     vmm.api.put("/entropy", json!({}));
     let filters = |thread: &ProcessStatus| thread.field("Seccomp_filters").parse::<u32>().unwrap();
     let control = filters(&vmm.status());
-    assert!(control >= filters(&ProcessStatus(std::process::id())) + 2);
+    assert!(control > filters(&ProcessStatus(std::process::id())));
     vmm.boot_guest("spin");
     let named = |name| {
         vmm.status().threads().into_iter().find(|thread| {
