@@ -1,9 +1,11 @@
 //! A Firecracker client that knows nothing of Husk: the `fctools` crate.
 
 use std::path::Path;
+use std::time::Duration;
 
 use fctools::process_spawner::DirectProcessSpawner;
 use fctools::runtime::tokio::TokioRuntime;
+use fctools::vm::VmState;
 use fctools::vm::api::VmApi;
 use fctools::vm::configuration::{InitMethod, VmConfiguration, VmConfigurationData};
 use fctools::vm::models::*;
@@ -94,17 +96,6 @@ fn executor(folder: &Path, name: &str, jailed: bool) -> Executor {
         jail,
         FlatVirtualPathResolver,
     ))
-}
-
-async fn stop(vm: &mut Vm, method: VmShutdownMethod) -> std::process::ExitStatus {
-    vm.shutdown([VmShutdownAction {
-        method,
-        timeout: None,
-        graceful: true,
-    }])
-    .await
-    .unwrap()
-    .exit_status
 }
 
 async fn drive(folder: &Path, jailed: bool) {
@@ -207,7 +198,7 @@ async fn drive(folder: &Path, jailed: bool) {
         .await
         .unwrap();
     while vm.get_balloon_statistics().await.unwrap().actual_mib != 16 {
-        tokio::time::sleep(std::time::Duration::from_millis(200)).await;
+        tokio::time::sleep(Duration::from_millis(200)).await;
     }
     assert!(
         vm.get_balloon_statistics()
@@ -241,7 +232,13 @@ async fn drive(folder: &Path, jailed: bool) {
         .await
         .unwrap();
     vm.resume().await.unwrap();
-    stop(&mut vm, VmShutdownMethod::Kill).await;
+    vm.shutdown([VmShutdownAction {
+        method: VmShutdownMethod::Kill,
+        timeout: None,
+        graceful: false,
+    }])
+    .await
+    .unwrap();
 
     let options = PrepareVmFromSnapshotOptions {
         executor: executor(folder, "second", jailed),
@@ -259,11 +256,11 @@ async fn drive(folder: &Path, jailed: bool) {
     assert_eq!(console.run("cat /tmp/note").await, "remembered");
     restored.create_mmds_untyped(&document).await.unwrap();
     assert_eq!(console.metadata("/latest/data").await, digest);
-    assert!(
-        stop(&mut restored, VmShutdownMethod::CtrlAltDel)
-            .await
-            .success()
-    );
+    console.1.write_all(b"reboot\n").await.unwrap();
+    while restored.get_state() == VmState::Running {
+        tokio::time::sleep(Duration::from_millis(200)).await;
+    }
+    assert_eq!(restored.get_state(), VmState::Exited);
     restored.cleanup().await.unwrap();
 }
 

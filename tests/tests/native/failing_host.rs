@@ -163,7 +163,7 @@ fn a_full_disk_can_be_the_guests_problem_instead() {
 
 #[test]
 fn writing_ten_times_the_memory_limit_does_not_get_the_vm_killed() {
-    const LIMIT: usize = 48 << 20;
+    const LIMIT: usize = 16 << 20;
     let (cgroup, folder) = (Cgroup::new(), tempfile::tempdir_in("/var/tmp").unwrap());
     let limits = cgroup
         .folders

@@ -139,3 +139,42 @@ fn a_drives_rate_limit_holds_requests_until_it_is_lifted() {
     );
     assert_eq!(vmm.result("block-write"), "ok");
 }
+
+#[test]
+fn an_interfaces_rate_limit_holds_frames_until_it_is_lifted() {
+    for direction in ["rx_rate_limiter", "tx_rate_limiter"] {
+        let netns = Netns::new();
+        netns.add_tap("tap0", "10.0.0.1/24");
+        let mut vmm = Launch::default().netns(&netns).spawn();
+        // The one frame that passes is ARP, or some other of the host's.
+        vmm.api.put("/network-interfaces/eth0", json!({"iface_id": "eth0", "host_dev_name": "tap0", "guest_mac": "06:00:00:00:00:02", direction: {"ops": {"size": 1, "refill_time": 3_600_000}}}));
+        vmm.boot_guest("net-echo:1 spin");
+        vmm.result("net-echo");
+        let socket = netns.enter(|| std::net::UdpSocket::bind("10.0.0.1:0").unwrap());
+        socket.send_to(b"held", "10.0.0.2:7").unwrap();
+        socket
+            .set_read_timeout(Some(std::time::Duration::from_millis(300)))
+            .unwrap();
+        assert!(socket.recv(&mut [0; 9]).is_err(), "{direction}");
+
+        vmm.api.patch(
+            "/network-interfaces/eth0",
+            json!({"iface_id": "eth0", direction: {"ops": {"size": 0, "refill_time": 0}}}),
+        );
+        socket.send_to(b"free", "10.0.0.2:7").unwrap();
+        socket.set_read_timeout(Some(patience())).unwrap();
+        assert_eq!(socket.recv(&mut [0; 9]).unwrap(), 4);
+    }
+}
+
+#[test]
+fn guest_memory_can_be_in_transparent_huge_pages() {
+    let mut vmm = Vmm::spawn();
+    vmm.api
+        .patch("/machine-config", json!({"huge_pages": "Transparent"}));
+    vmm.boot_guest("memory spin");
+    vmm.result("memory");
+    let advised =
+        |line: &str| line.starts_with("VmFlags:") && line.contains(" hg") && line.contains(" nr");
+    assert!(vmm.status().read("smaps").lines().any(advised));
+}
