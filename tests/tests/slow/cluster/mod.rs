@@ -128,7 +128,7 @@ fn delete_and_find_nothing_left(uid: &str) {
     kubectl("-n vms delete statefulset web");
     console.stdout.expect("reboot: Power down");
     let traces = format!(
-        "pgrep -l -x husk-vmm; grep -F {uid} /proc/mounts; find /sys/fs/cgroup/kubepods -name '*{uid}*'; true"
+        "set +e; pgrep -l -x husk-vmm; grep -F {uid} /proc/mounts; find /sys/fs/cgroup/kubepods -name '*{uid}*'; true"
     );
     wait_until("the node to be rid of the VM", || {
         thread::sleep(Duration::from_secs(2));
