@@ -143,6 +143,7 @@ fn run(args: Args) -> Result<Exit, Exit> {
         api.replace_config(&mut control, config)
             .and_then(|()| control.start())
             .map_err(bad_configuration)?;
+        sys::release_start_up_code();
     }
     let _ = open.send(());
 

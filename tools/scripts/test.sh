@@ -137,6 +137,8 @@ finish "Small kernel"
 
 timed "Unit and native tests" run_quick_tests
 if grep -qs '' "$work"/queues/*; then
+  # The programs that ship are tested too, and they are much quicker on an emulated processor.
+  [[ -z ${HUSK_PACKAGE_DIR:-} ]] || HUSK_BIN_DIR=$release
   start "Tests with Linux guests" run_guest_tests
   finish "Tests with Linux guests"
 fi

@@ -8,11 +8,14 @@ use vmm::{Control, Exit, MmdsError, MmdsStore, lock};
 
 use super::{Api, addressed};
 use crate::http::{Outcome, Refusal, Request, Response};
+use crate::sys::release_start_up_code;
 
 pub fn act(api: &Arc<Api>, request: &mut Request<'_>) -> Outcome {
     let Action { action_type } = request.json()?;
     match action_type {
-        ActionType::InstanceStart => api.command(Control::start),
+        ActionType::InstanceStart => api
+            .command(Control::start)
+            .inspect(|_| release_start_up_code()),
         ActionType::FlushMetrics => {
             api.flush_metrics();
             Ok(Response::DONE)
@@ -99,4 +102,5 @@ pub fn create_snapshot(api: &Arc<Api>, request: &mut Request<'_>) -> Outcome {
 pub fn load_snapshot(api: &Arc<Api>, request: &mut Request<'_>) -> Outcome {
     let wanted = request.json()?;
     api.command(move |control| control.load_snapshot(&wanted))
+        .inspect(|_| release_start_up_code())
 }

@@ -228,8 +228,6 @@ impl<B: Backend> Runner<B> {
             if !events.is_empty() || self.has_news()? {
                 return Ok(());
             }
-            // Whoever we wait for may need this very CPU.
-            std::thread::yield_now();
         }
         self.kicks_suppressed = false;
         self.queues

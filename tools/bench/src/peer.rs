@@ -154,6 +154,8 @@ fn cloud_hypervisor(command: &mut Command, guest: &Guest) {
         "--console",
         "off",
     ]);
+    // This keeps its BARs within the 8 GiB that the bare-metal guest maps.
+    command.args(["--cpus", "boot=1,max_phys_bits=33"]);
     if let Some(disk) = &guest.disk {
         command.args([
             "--disk",

@@ -2,6 +2,7 @@
 
 use alloc::format;
 use alloc::vec::Vec;
+use core::mem::ManuallyDrop;
 
 use virtio_drivers::transport::{DeviceType, Transport};
 
@@ -15,13 +16,18 @@ const RX: usize = 0;
 const TX: usize = 1;
 const PAGE: usize = 4096;
 
+/// The device is never reset, so that the VMM's threads are still there to be measured.
+fn start(machine: &Machine, kind: DeviceType, queues: u16) -> ManuallyDrop<Device> {
+    ManuallyDrop::new(Device::start(machine, kind, queues))
+}
+
 /// `bench-block:WRITE:RANDOM:BYTES:DEPTH:COUNT`
 ///
 /// Each page of the disk starts with its offset. A write also puts the complement after it.
 pub fn block(machine: &Machine, arguments: &mut Arguments) -> Outcome {
     let (write, random) = (arguments.number() != 0, arguments.number() != 0);
     let [len, depth, count] = [(); 3].map(|()| arguments.number());
-    let mut disk = Device::start(machine, DeviceType::Block, 1);
+    let mut disk = start(machine, DeviceType::Block, 1);
     let blocks = u64::from(disk.transport.read_config_space::<u32>(0)?) * 512 / len as u64;
     let slots: Vec<_> = (0..depth)
         .map(|_| (allocate(PAGE), allocate(len)))
@@ -114,7 +120,7 @@ fn stock(device: &mut Device, len: usize) -> Vec<u64> {
 /// `bench-send:BYTES:COUNT` sends UDP datagrams to port 9.
 pub fn send(machine: &Machine, arguments: &mut Arguments) -> Outcome {
     let (len, count) = (arguments.number(), arguments.number());
-    let mut net = Device::start(machine, DeviceType::Network, 2);
+    let mut net = start(machine, DeviceType::Network, 2);
     let [high, low] = (8 + len as u16).to_be_bytes();
     let (address, frame_len) = frame(17, [0, 9, 0, 9, high, low, 0, 0], len);
     let depth = usize::from(net.rings[TX].size);
@@ -139,7 +145,7 @@ pub fn send(machine: &Machine, arguments: &mut Arguments) -> Outcome {
 /// `bench-receive:BYTES:COUNT` takes UDP datagrams whose first and last bytes are equal.
 pub fn receive(machine: &Machine, arguments: &mut Arguments) -> Outcome {
     let (len, count) = (arguments.number(), arguments.number());
-    let mut net = Device::start(machine, DeviceType::Network, 2);
+    let mut net = start(machine, DeviceType::Network, 2);
     let buffers = stock(&mut net, if len > 1400 { FRAME_ROOM } else { 2048 });
     println!("go");
     let mut done = 0;
@@ -163,7 +169,7 @@ pub fn receive(machine: &Machine, arguments: &mut Arguments) -> Outcome {
 
 /// `bench-ping:COUNT` pings the host, one at a time.
 pub fn ping(machine: &Machine, arguments: &mut Arguments) -> Outcome {
-    let mut net = Device::start(machine, DeviceType::Network, 2);
+    let mut net = start(machine, DeviceType::Network, 2);
     let buffers = stock(&mut net, 2048);
     let (request, len) = frame(1, [8, 0, 0xf7, 0xff, 0, 0, 0, 0], 56);
     net.rings[TX].describe(0, request, len, 0);
@@ -199,7 +205,7 @@ pub fn vsock(machine: &Machine, arguments: &mut Arguments) -> Outcome {
     const CHUNK: usize = 256 * PERIOD;
     const WINDOW: u32 = 256 << 10;
     let (sending, total) = (arguments.number() != 0, arguments.number() << 20);
-    let mut vsock = Device::start(machine, DeviceType::Socket, 3);
+    let mut vsock = start(machine, DeviceType::Socket, 3);
     let guest_cid = vsock.transport.read_config_space::<u32>(0)?.into();
     // Linux's sizes.
     let buffers = stock(&mut vsock, PAGE);
@@ -270,7 +276,7 @@ pub fn vsock(machine: &Machine, arguments: &mut Arguments) -> Outcome {
             sent += len;
         }
     }
-    // The device must take all that was sent before it is reset.
+    // The device must take all that was sent before the clock stops.
     while vsock.rings[TX].taken != vsock.rings[TX].offered {
         wait(&mut vsock, TX);
     }
