@@ -72,7 +72,7 @@ impl Locks {
         let began = Instant::now();
         loop {
             match self.try_acquire() {
-                Err(_) if began.elapsed() < PATIENCE => std::thread::sleep(PATIENCE / 100),
+                Err(_) if began.elapsed() < PATIENCE => std::thread::sleep(PATIENCE / 1000),
                 result => return result,
             }
         }

@@ -35,6 +35,7 @@ impl<T> Ring<T> {
         submitter.register_restrictions(&mut [
             // Newer kernels restrict registration only if one such operation is allowed.
             Restriction::register_op(REGISTER_PROBE),
+            Restriction::sqe_op(opcode::Read::CODE),
             Restriction::sqe_op(opcode::Readv::CODE),
             Restriction::sqe_op(opcode::Writev::CODE),
             Restriction::sqe_flags_required(squeue::Flags::FIXED_FILE.bits()),
@@ -65,6 +66,11 @@ impl<T> Ring<T> {
         let list = self.slots[slot].insert((buffers, tag)).0.iovecs();
         let (file, count) = (types::Fixed(0), list.len() as u32);
         let entry = match direction {
+            Direction::Read if count == 1 => {
+                opcode::Read::new(file, list[0].iov_base.cast(), list[0].iov_len as u32)
+                    .offset(offset)
+                    .build()
+            }
             Direction::Read => opcode::Readv::new(file, list.as_ptr(), count)
                 .offset(offset)
                 .build(),

@@ -216,6 +216,10 @@ impl Virtqueue {
         Ok(self.ring.avail_idx(&*self.ram, Ordering::Acquire)?.0)
     }
 
+    pub(super) fn has_more(&self) -> Result<bool, Fault> {
+        Ok(self.driver_index()? != self.ring.next_avail())
+    }
+
     pub(super) fn begin_round(&mut self) {
         (self.allowance, self.stopped) = (ROUND, Stopped::ByChoice);
     }
@@ -228,7 +232,7 @@ impl Virtqueue {
     pub(super) fn has_news(&self) -> Result<bool, Fault> {
         Ok(match self.stopped {
             Stopped::ByChoice => false,
-            Stopped::Empty => self.driver_index()? != self.ring.next_avail(),
+            Stopped::Empty => self.has_more()?,
             Stopped::RoundOver => true,
         })
     }

@@ -15,6 +15,7 @@ pub const INDIRECT: u16 = 4;
 
 const VERSION_1: u64 = 1 << 32;
 const EVENT_IDX: u64 = 1 << 29;
+const BLOCK_FLUSH: u64 = 1 << 9;
 
 /// Zeroed memory that is never given back.
 pub fn allocate(len: usize) -> u64 {
@@ -34,7 +35,13 @@ impl Device {
         transport.set_status(DeviceStatus::empty());
         transport.set_status(DeviceStatus::ACKNOWLEDGE);
         transport.set_status(status);
-        let features = transport.read_device_features() & (VERSION_1 | EVENT_IDX);
+        // Without it, a disk must make every write durable.
+        let own = if kind == DeviceType::Block {
+            BLOCK_FLUSH
+        } else {
+            0
+        };
+        let features = transport.read_device_features() & (VERSION_1 | EVENT_IDX | own);
         transport.write_driver_features(features);
         status |= DeviceStatus::FEATURES_OK;
         transport.set_status(status);

@@ -8,7 +8,7 @@ use std::os::unix::net::UnixListener;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use husk_tests::{Netns, scratch};
 
@@ -109,7 +109,7 @@ fn disk(bench: &mut Bench) {
             "4 KiB random reads, depth 1",
             "thousand/s",
             thousands,
-            [0, 1, PAGE, 1, 40_000],
+            [0, 1, PAGE, 1, 20_000],
         ),
         (
             "256 KiB sequential reads",
@@ -121,13 +121,13 @@ fn disk(bench: &mut Bench) {
             "4 KiB random writes, depth 32",
             "thousand/s",
             thousands,
-            [1, 1, PAGE, 32, 130_000],
+            [1, 1, PAGE, 32, 30_000],
         ),
         (
             "256 KiB sequential writes",
             "GiB/s",
             large as f64 / GIB,
-            [1, 0, large, 8, 4_000],
+            [1, 0, large, 8, 2_000],
         ),
     ];
     for (name, unit, factor, shape) in workloads {
@@ -259,8 +259,10 @@ fn network(bench: &mut Bench) {
         })
     });
     bench.measure("Round trip from the host", "µs", Lower, 1, |peer| {
-        on_tap(peer, &format!("net-echo:{TRIPS}"), |vmm, socket, _| {
-            vmm.until("listening");
+        on_tap(peer, "bench-echo", |vmm, socket, _| {
+            vmm.until("go\n");
+            // A peer may still be bringing its side of the link up.
+            thread::sleep(Duration::from_millis(100));
             let began = Instant::now();
             for trip in 0..TRIPS {
                 let mut echo = [0; 8];

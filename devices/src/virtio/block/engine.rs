@@ -1,7 +1,8 @@
 //! Picks the quickest way to carry out a request without holding up the others.
 //!
-//! What the page cache can answer is done on the spot. Other reads and writes of a raw disk go to
-//! io_uring. Everything else, and whatever those two fail at, goes to threads.
+//! A buffered write, or a lone read that the page cache can answer, is done on the spot. Other reads
+//! and writes of a raw disk go to io_uring, many in one system call. Everything else, and whatever
+//! those two fail at, goes to threads.
 
 use std::io;
 use std::sync::Arc;
@@ -60,7 +61,7 @@ impl Engine {
     }
 
     /// Returns the outcome if it is known at once. Otherwise `pop` has it, after `kick`.
-    pub fn submit(&mut self, request: Request) -> Option<Outcome> {
+    pub fn submit(&mut self, request: Request, more_follow: bool) -> Option<Outcome> {
         let Request { ticket, data } = &request;
         let plain = match (self.disk.as_raw(), ticket.operation) {
             (Some(raw), Operation::Read(offset)) => Some((raw, Direction::Read, offset)),
@@ -79,7 +80,9 @@ impl Engine {
                     let result = raw.write(offset, data);
                     return Some((request, result));
                 }
-                Direction::Read if self.supports_nowait => {
+                Direction::Read
+                    if self.supports_nowait && !(more_follow && self.ring.is_some()) =>
+                {
                     match data.fill_from(raw.file(), Some(offset), libc::RWF_NOWAIT) {
                         Ok(read) if read == data.len() => return Some((request, Ok(()))),
                         Ok(_) => {}

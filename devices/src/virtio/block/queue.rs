@@ -21,6 +21,8 @@ const STUCK_AFTER: Duration = Duration::from_secs(30);
 
 /// After this much data, the worker looks at its other duties.
 const ROUND_BYTES: usize = 4 << 20;
+/// For a larger read, the system call is too small a part of the work to be worth sharing.
+const BATCHED_LEN: usize = 32 << 10;
 
 #[derive(Clone)]
 pub struct Settings {
@@ -93,10 +95,12 @@ impl BlockQueue {
                 data.write(0, self.settings.serial.as_bytes());
                 Request { data, ..request }.complete(VIRTIO_BLK_S_OK, queue)
             }
-            _ => self
-                .engine
-                .submit(request)
-                .map_or(Ok(()), |outcome| self.finish(outcome, queue)),
+            _ => {
+                let more_follow = request.data.len() <= BATCHED_LEN && queue.has_more()?;
+                self.engine
+                    .submit(request, more_follow)
+                    .map_or(Ok(()), |outcome| self.finish(outcome, queue))
+            }
         }
     }
 

@@ -190,6 +190,27 @@ pub fn ping(machine: &Machine, arguments: &mut Arguments) -> Outcome {
     Ok("ok".into())
 }
 
+/// `bench-echo` answers each UDP datagram with one that has the same first 8 bytes.
+pub fn echo(machine: &Machine, _: &mut Arguments) -> Outcome {
+    let mut net = start(machine, DeviceType::Network, 2);
+    let buffers = stock(&mut net, 2048);
+    let (answer, len) = frame(17, [0, 9, 0, 9, 0, 16, 0, 0], 8);
+    net.rings[TX].describe(0, answer, len, 0);
+    println!("go");
+    loop {
+        let head = wait(&mut net, RX);
+        poke(
+            answer + PAYLOAD as u64,
+            peek::<[u8; 8]>(buffers[usize::from(head)] + PAYLOAD as u64),
+        );
+        net.rings[TX].offer(0);
+        net.publish(TX);
+        net.rings[RX].offer(head);
+        net.publish(RX);
+        wait(&mut net, TX);
+    }
+}
+
 fn wait(device: &mut Device, queue: usize) -> u16 {
     core::iter::repeat_with(|| device.rings[queue].take())
         .flatten()

@@ -41,6 +41,7 @@ pub const ALL: &[(&str, Command)] = &[
     ("bench-send", bench::send),
     ("bench-receive", bench::receive),
     ("bench-ping", bench::ping),
+    ("bench-echo", bench::echo),
     ("bench-vsock", bench::vsock),
     ("abuse", hostile::abuse),
     ("noise", hostile::noise),
