@@ -90,6 +90,14 @@ start_file_server() {
   done
 }
 
+# The emulator can lose an interrupt that comes as it enters a guest. If that was the timer's, the
+# host freezes until the next one, so a second serial port gets a byte twice a second.
+start_heartbeat() {
+  mkfifo "$run"/heartbeat.{in,out}
+  (while printf . && sleep 0.5; do :; done) 1<>"$run/heartbeat.in" 2>/dev/null &
+  children+=($!)
+}
+
 # The emulator translates code again for each address that it is loaded at, hence norandmaps.
 # Its `rep movsb` and AVX are several times slower than the code that programs use without them.
 emulator=(
@@ -99,7 +107,8 @@ emulator=(
   -m "$memory" -object "memory-backend-memfd,id=ram,size=$memory,share=on"
   -chardev "socket,id=files,path=$run/files.sock" -device 'vhost-user-fs-pci,chardev=files,tag=machine'
   -device virtio-serial-pci -device 'virtconsole,chardev=console' -device virtio-rng-pci
-  -serial "file:$run/kernel.log" -kernel "$kernel/vmlinux" -initrd "$run/initramfs.cpio"
+  -serial "file:$run/kernel.log" -serial "pipe:$run/heartbeat"
+  -kernel "$kernel/vmlinux" -initrd "$run/initramfs.cpio"
   -append 'console=ttyS0 quiet panic=-1 mitigations=off norandmaps cryptomgr.notests'
 )
 if [[ -v HUSK_NESTED_TAP ]]; then
@@ -110,6 +119,7 @@ fi
 make_initramfs
 write_command "$@"
 start_file_server
+start_heartbeat
 if [[ -t 0 && -t 1 ]]; then
   touch "$run/interactive"
   "${emulator[@]}" -chardev stdio,id=console,signal=off || true
