@@ -3,6 +3,7 @@
 use std::io::{ErrorKind, Write};
 use std::net::Shutdown;
 use std::num::Wrapping;
+use std::ops::Range;
 use std::os::unix::net::UnixStream;
 
 use event_manager::EventSet;
@@ -44,6 +45,8 @@ pub struct Connection {
     guest_buffer_len: u32,
     guest_forwarded: Wrapping<u32>,
     readable: bool,
+    /// From the host, for the guest: a buffer, and the part of it that is still to go.
+    ahead: Option<(Vec<u8>, Range<usize>)>,
     /// Shutdown flags of each side, and those of the host that the guest has been told.
     guest_shut: u32,
     host_shut: u32,
@@ -65,6 +68,7 @@ impl Connection {
             guest_buffer_len: 0,
             guest_forwarded: Wrapping(0),
             readable: true,
+            ahead: None,
             guest_shut: 0,
             host_shut: 0,
             told_shut: 0,
@@ -221,14 +225,34 @@ impl Connection {
         if !self.has_data() {
             return 0;
         }
-        match payload
-            .slice(0..self.credit().min(MAX_PAYLOAD))
-            .fill_from(&self.stream, None, 0)
-        {
-            Ok(len @ 1..) => {
-                self.sent += len as u32;
-                return len as u32;
+        let payload = payload.slice(0..self.credit().min(MAX_PAYLOAD));
+        let len = match &mut self.ahead {
+            Some((bytes, unsent)) if unsent.start < unsent.end => {
+                let len = payload.write(0, &bytes[unsent.clone()]);
+                unsent.start += len;
+                len
             }
+            _ => self.read_stream(&payload),
+        };
+        self.sent += len as u32;
+        len as u32
+    }
+
+    /// Linux offers 4 KiB at a time, so a busy stream is read further ahead in the same call.
+    fn read_stream(&mut self, payload: &Buffers<'_>) -> usize {
+        let spare = Buffers::from(self.ahead.as_mut().map_or(&mut [][..], |(bytes, _)| bytes));
+        let mut both = payload.slice(0..payload.len());
+        both.extend(&spare);
+        let read = both.fill_from(&self.stream, None, 0);
+        drop(both);
+        drop(spare);
+        match read {
+            Ok(len) if len >= payload.len() => {
+                let room = self.window as usize / 4;
+                self.ahead.get_or_insert_with(|| (vec![0; room], 0..0)).1 = 0..len - payload.len();
+                return payload.len();
+            }
+            Ok(len @ 1..) => return len,
             Err(error) if error.kind() == ErrorKind::WouldBlock => self.readable = false,
             Ok(0) | Err(_) => self.host_shut |= NO_SEND,
         }

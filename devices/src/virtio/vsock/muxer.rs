@@ -28,7 +28,7 @@ const MAX_CONNECTIONS: usize = 1024;
 /// Host clients that have not named a port yet. One more pushes out the oldest.
 const MAX_CALLERS: usize = 64;
 /// How much the guest may send ahead of the host's reading. Only so many connections get the large
-/// window, which bounds the memory of them all to 31 MiB.
+/// window, which with a quarter more for reading ahead bounds the memory of them all to 39 MiB.
 const LARGE_WINDOW: u32 = 256 << 10;
 const SMALL_WINDOW: u32 = 16 << 10;
 const LARGE_WINDOWS: usize = 64;
