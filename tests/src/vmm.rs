@@ -122,6 +122,7 @@ impl<'a> Launch<'a> {
             );
             UnixStream::connect(&api.socket).is_ok()
         });
+        api.get("/");
         let from_file = || {
             fs::read_to_string(folder.join("husk-vmm.pid"))
                 .ok()?

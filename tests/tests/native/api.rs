@@ -343,8 +343,9 @@ fn events_metrics_and_the_log_tell_the_vms_story() {
 
     let events = vmm.api.events();
     vmm.api.patch("/vm", json!({"state": "Paused"}));
-    vmm.api.patch("/vm", json!({"state": "Resumed"}));
     vmm.api.action("Reset");
+    assert_eq!(vmm.api.get("/")["state"], "Paused");
+    vmm.api.patch("/vm", json!({"state": "Resumed"}));
     vmm.result("rng");
     vmm.process.send("pvpanic\n");
     assert_eq!(vmm.process.exit_code(), 3);
@@ -361,7 +362,7 @@ fn events_metrics_and_the_log_tell_the_vms_story() {
     assert_eq!(
         kinds,
         [
-            "started", "paused", "resumed", "rebooted", "panicked", "exited"
+            "started", "paused", "rebooted", "resumed", "panicked", "exited"
         ]
     );
     assert_eq!(

@@ -300,6 +300,8 @@ fn five_hundred_boots_in_one_process_leak_nothing() {
     let mut after = |boots| {
         (0..boots).for_each(|_| drop(vmm.result("block-info")));
         vmm.api.patch("/vm", json!({"state": "Paused"}));
+        // A reset that the guest had asked for may still follow, and this waits behind it.
+        vmm.api.patch("/vm", json!({"state": "Paused"}));
         let held = (
             vmm.status().list("fd").len(),
             vmm.status().threads().len(),

@@ -58,6 +58,11 @@ impl Base {
             assert!(process.status().is_none_or(|status| status.success()));
             UnixStream::connect(self.root().join("run/firecracker.socket")).is_ok()
         });
+        // Only an answer shows that the VMM has confined itself.
+        Api {
+            socket: self.root().join("run/firecracker.socket"),
+        }
+        .get("/");
         let pid_file = self
             .root()
             .join(format!("{}.pid", self.vmm.file_name().unwrap().display()));

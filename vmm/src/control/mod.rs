@@ -212,13 +212,13 @@ impl Control {
         Ok(())
     }
 
-    /// Boots the VM afresh. If that fails, the VM ends.
+    /// Boots the VM afresh; a paused one stays paused. If that fails, the VM ends.
     pub fn reset(&mut self) -> Result<()> {
         let pci = self.machine()?.board.pci.is_some();
         let (halted, plugged) = (self.halt(), self.memory_hotplug_status());
         self.machine = None;
         let restarted =
-            halted.and_then(|()| self.launch(self.config.clone(), pci, None, VmState::Running));
+            halted.and_then(|()| self.launch(self.config.clone(), pci, None, self.state));
         let restarted = restarted.and_then(|()| {
             plugged.map_or(Ok(()), |status| {
                 self.request_memory(status.requested_size_mib)

@@ -103,6 +103,10 @@ pub fn run(mut options: Options) -> Result<u8> {
     let (news, inbox) = mpsc::channel();
     follow(&claim, vmm.clone(), news.clone())?;
     signals.send_to(news.clone());
+    // Before the start, so that its notice does not land in the guest's first line.
+    if job.is_none() {
+        take_keyboard(&serial, name, supervision.quiet, news.clone());
+    }
     start(
         api,
         VmConfig {
@@ -111,9 +115,7 @@ pub fn run(mut options: Options) -> Result<u8> {
         },
         restore,
     )?;
-    if job.is_none() {
-        take_keyboard(&serial, name, supervision.quiet, news.clone());
-    }
+
     let settings = Settings {
         grace_period: supervision
             .grace_period
