@@ -242,7 +242,8 @@ fn the_stock_agent_serves_the_same_commands() {
     );
 
     // Without acpid, only the agent can shut the guest down.
-    run.send("killall acpid qemu-ga; while pidof qemu-ga; do sleep 1; done\n");
+    // SIGTERM would not end an agent that is blocked in an answer which the host gave up on.
+    run.send("killall -KILL acpid qemu-ga; while pidof qemu-ga; do sleep 1; done\n");
     run.send("qemu-ga -p /dev/vport*p* -t /run --block-rpcs guest-exec &\n");
     wait_until("the restricted agent", || {
         husk.attempt("husk probe -- true").code == 4
