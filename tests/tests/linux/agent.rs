@@ -118,7 +118,9 @@ fn husk_agent_serves_every_command() {
     );
     assert_eq!(husk.run("husk exec yes | head -n 1"), "y");
     husk.says("husk exec --timeout 2 sleep 777", 124, "did not finish");
-    let mut sleeper = husk.spawn("husk exec sh -c 'trap \"exit 5\" INT; echo up; sleep 777'");
+    // A shell runs a trap only between commands, and the signal can come just before a long sleep.
+    let mut sleeper =
+        husk.spawn("husk exec sh -c 'trap \"exit 5\" INT; echo up; while :; do sleep 0.2; done'");
     sleeper.stdout.expect("up");
     sleeper.signal(Signal::INT);
     assert_eq!(sleeper.exit_code(), 5);
