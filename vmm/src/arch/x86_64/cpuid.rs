@@ -10,17 +10,37 @@ use crate::error::{Context, Result, ensure};
 const TOPOLOGY_LEAVES: [u32; 2] = [0xb, 0x1f];
 
 /// The registers whose bits each stand for a feature that software may have come to rely on.
-const FEATURE_WORDS: [(u32, u32, CpuidRegister); 10] = [
+const FEATURE_WORDS: [(u32, u32, CpuidRegister); 14] = [
     (1, 0, Ecx),
     (1, 0, Edx),
     (7, 0, Ebx),
     (7, 0, Ecx),
     (7, 0, Edx),
     (7, 1, Eax),
+    (7, 1, Edx),
+    (7, 2, Edx),
     (0xd, 0, Eax),
     (0xd, 1, Eax),
     (0x8000_0001, 0, Ecx),
     (0x8000_0001, 0, Edx),
+    (0x8000_0008, 0, Ebx),
+    (0x8000_0021, 0, Eax),
+];
+
+/// Features that the guest is not offered, whatever KVM supports.
+const HIDDEN: [(u32, u32, CpuidRegister, u32); 8] = [
+    // Nested virtualization, and performance counters.
+    (1, 0, Ecx, 1 << 5 | 1 << 15),
+    (0x8000_0001, 0, Ecx, 1 << 2 | 1 << 23),
+    // Shadow stacks, whose pointer a snapshot does not hold.
+    (7, 0, Ecx, 1 << 7),
+    // AMX, whose state a process must ask for. Before Linux 6.4, KVM offers half of it unasked,
+    // and a guest that turns that half on faults.
+    (7, 0, Edx, 1 << 22 | 1 << 24 | 1 << 25),
+    (7, 1, Eax, 1 << 21),
+    (7, 1, Edx, 1 << 8),
+    (0xd, 0, Eax, 1 << 17 | 1 << 18),
+    (0x1e, 1, Eax, u32::MAX),
 ];
 
 #[derive(Clone, Copy)]
@@ -83,13 +103,14 @@ pub fn host_has_virtualization() -> bool {
 pub fn common(supported: &[Leaf]) -> Vec<Leaf> {
     let mut leaves = supported.to_vec();
     for leaf in &mut leaves {
-        match leaf.function {
-            1 => {
-                // No nested VMX or performance counters; TSC deadline timer; hypervisor present.
-                leaf.ecx = leaf.ecx & !(1 << 5 | 1 << 15) | 1 << 24 | 1 << 31;
+        for (function, index, which, bits) in HIDDEN {
+            if (leaf.function, leaf.index) == (function, index) {
+                *register(leaf, which) &= !bits;
             }
-            // No nested SVM or performance counters.
-            0x8000_0001 => leaf.ecx &= !(1 << 2 | 1 << 23),
+        }
+        match leaf.function {
+            // The TSC deadline timer, and that a hypervisor is present.
+            1 => leaf.ecx |= 1 << 24 | 1 << 31,
             0xa | 0x8000_000a | 0x8000_0022 => {
                 (leaf.eax, leaf.ebx, leaf.ecx, leaf.edx) = (0, 0, 0, 0)
             }
@@ -232,6 +253,16 @@ mod tests {
             Topology::new(&config).apic_ids().collect::<Vec<_>>(),
             [0, 1, 2, 4, 5, 6]
         );
+    }
+
+    #[test]
+    fn half_of_amx_is_never_offered() {
+        let states = Leaf {
+            function: 0xd,
+            eax: 1 << 17 | 0xe7,
+            ..Leaf::default()
+        };
+        assert_eq!(common(&[states])[0].eax, 0xe7);
     }
 
     #[test]
