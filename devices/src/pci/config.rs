@@ -107,6 +107,11 @@ impl ConfigSpace {
         (self.bytes[COMMAND] & COMMAND_MEMORY != 0).then(|| start..start + u64::from(self.bar_size))
     }
 
+    /// Whether the guest lets the function reach its memory.
+    pub fn is_bus_master(&self) -> bool {
+        self.bytes[COMMAND] & COMMAND_BUS_MASTER != 0
+    }
+
     /// Writing this at offset 0 restores the space.
     pub fn save(&self) -> Vec<u8> {
         self.bytes.to_vec()

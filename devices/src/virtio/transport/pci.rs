@@ -316,8 +316,13 @@ impl PciFunction for PciTransport {
             return self.write(target, &data[..len]);
         }
         let mut space = lock(&self.config_space);
+        let was_bus_master = space.is_bus_master();
         space.write(offset, data);
         lock(&self.msix).set_control(space.get(self.msix_capability + 2, 2) as u16);
+        // This is how Linux stops a device before kexec gives its buffers to the next kernel.
+        if was_bus_master && !space.is_bus_master() {
+            self.core().write(Register::Status, 0);
+        }
     }
 
     fn bar(&self) -> Option<Range<u64>> {
