@@ -103,7 +103,8 @@ impl Backend for Flusher {
             let flushed =
                 chain.readable.read_value(0) == Some(FLUSH) && self.file.sync_data().is_ok();
             self.limiter.charge(self.len);
-            let written = chain.writable.write(0, &u32::from(!flushed).to_le_bytes());
+            let result: i32 = if flushed { 0 } else { -1 };
+            let written = chain.writable.write(0, &result.to_le_bytes());
             queues[0].complete(chain.head, written)?;
         }
         Ok(())
