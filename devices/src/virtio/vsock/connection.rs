@@ -175,7 +175,9 @@ impl Connection {
     }
 
     fn owes_credit(&self) -> bool {
-        self.credit_requested || (self.forwarded - self.announced).0 >= self.window / 4
+        // Linux sends no further ahead than its own buffer is long, however much it is offered.
+        let usable = self.window.min(self.guest_buffer_len);
+        self.credit_requested || (self.forwarded - self.announced).0 > usable / 4
     }
 
     /// Whether `next_packet` may have something.
