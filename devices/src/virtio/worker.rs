@@ -93,6 +93,7 @@ impl<B: Backend> Worker<B> {
             backend,
             poller,
             inbox,
+            _bell: mailbox.bell.clone(),
             link: link.clone(),
             queues: Vec::new(),
             running: false,
@@ -156,6 +157,8 @@ struct Runner<B> {
     backend: B,
     poller: Poller,
     inbox: Receiver<Job<B>>,
+    /// Closing it would take back the ring that announces the last job.
+    _bell: Bell,
     link: Arc<Link>,
     queues: Vec<Virtqueue>,
     running: bool,
