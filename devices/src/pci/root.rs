@@ -35,7 +35,7 @@ pub struct PciRoot {
 }
 
 impl PciRoot {
-    pub const FUNCTIONS: usize = 31;
+    pub const FUNCTIONS: usize = spec::limits::DEVICES;
 
     /// A BAR answers only while it is inside `window` and clear of the others.
     pub fn new(bus: &Arc<Bus>, window: Range<u64>) -> Self {

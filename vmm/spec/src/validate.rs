@@ -10,6 +10,8 @@ pub mod limits {
     pub const VCPUS: u8 = 32;
     /// 4 TiB.
     pub const MEMORY_MIB: u64 = 4 << 20;
+    /// As many as fit on a PCI bus. MMIO has room for fewer.
+    pub const DEVICES: usize = 31;
     /// Queues of a drive, or queue pairs of an interface.
     pub const QUEUES: u16 = 32;
     pub const CONSOLE_PORTS: usize = 31;
@@ -76,6 +78,7 @@ impl VmConfig {
     /// Checks what is there. A configuration that still lacks its boot source passes.
     pub fn validate(&self) -> Verdict {
         machine(&self.machine)?;
+        self.validate_device_count()?;
         self.boot_source.iter().try_for_each(boot_source)?;
         self.console.iter().try_for_each(console)?;
         self.memory_hotplug.iter().try_for_each(memory_hotplug)?;
@@ -102,6 +105,26 @@ impl VmConfig {
             )?;
         }
         Ok(())
+    }
+
+    fn validate_device_count(&self) -> Verdict {
+        let counts = [
+            ("vsock", self.vsock.iter().len()),
+            ("entropy", self.entropy.iter().len()),
+            ("balloon", self.balloon.iter().len()),
+            ("memory-hotplug", self.memory_hotplug.iter().len()),
+            ("console", self.console.iter().len()),
+            ("pmem", self.pmem.len()),
+            ("network-interfaces", self.network_interfaces.len()),
+            ("drives", self.drives.len()),
+        ];
+        let total: usize = counts.iter().map(|(_, count)| count).sum();
+        let most = counts.into_iter().max_by_key(|(_, count)| *count);
+        Fields(String::new()).require(
+            total <= limits::DEVICES,
+            most.unwrap_or_default().0,
+            format_args!("a VM has at most {} devices, not {total}", limits::DEVICES),
+        )
     }
 
     fn validate_storage(&self) -> Verdict {

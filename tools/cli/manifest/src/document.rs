@@ -2,16 +2,14 @@
 
 use std::fmt;
 
-use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Map, Value, json};
 
 use crate::field::{Field, Finding, Findings, Object, is_dns_label};
 use crate::instance::{self, Instance};
 use crate::lines::Lines;
 use crate::machine::Machine;
+use crate::yaml::{parse, text_of};
 
-/// The most bytes in a manifest.
-pub const MAX_SIZE: usize = 8 << 20;
 /// A StatefulSet puts its name and a hash in a label of 63 characters.
 const MAX_SET_NAME: usize = 52;
 const VERSIONS: [&str; 4] = [
@@ -100,8 +98,8 @@ impl std::error::Error for Refusal {}
 impl Manifest {
     /// Reads YAML or JSON that holds at least one VM.
     pub fn read(bytes: &[u8]) -> Result<Self, Refusal> {
-        let text = escape_if_json(decode(bytes)?);
-        let documents: Vec<Value> = parse(&text).map_err(Refusal::whole)?;
+        let text = text_of(bytes)?;
+        let documents: Vec<Value> = parse(&text)?;
         let mut lines: Option<Vec<Lines>> = None;
         let (mut entries, mut refusals, mut notes) = (Vec::new(), Vec::new(), Vec::new());
         for (index, document) in documents.iter().enumerate() {
@@ -141,52 +139,6 @@ impl Manifest {
     pub fn notes(&self) -> &[Finding] {
         &self.notes
     }
-}
-
-fn decode(bytes: &[u8]) -> Result<String, Refusal> {
-    if bytes.len() > MAX_SIZE {
-        let why = format!("the manifest is larger than {} MiB", MAX_SIZE >> 20);
-        return Err(Refusal::whole(why));
-    }
-    // PowerShell redirects kubectl's output as UTF-16.
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let (pairs, odd) = bytes.as_chunks::<2>();
-        let units: Vec<u16> = pairs.iter().copied().map(unit).collect();
-        String::from_utf16(&units).ok().filter(|_| odd.is_empty())
-    };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
-    };
-    text.ok_or_else(|| Refusal::whole("the manifest is not UTF-8 text"))
-}
-
-/// JSON is read as YAML, whose strings differ in one way: they must escape a few more characters.
-fn escape_if_json(text: String) -> String {
-    let needs_escape = |c| {
-        matches!(
-            c,
-            '\u{7f}'..='\u{9f}' | '\u{2028}' | '\u{2029}' | '\u{feff}' | '\u{fffe}' | '\u{ffff}'
-        )
-    };
-    if !text.contains(needs_escape) || serde_json::from_str::<IgnoredAny>(&text).is_err() {
-        return text;
-    }
-    let spell = |c| {
-        if needs_escape(c) {
-            format!("\\u{:04x}", u32::from(c))
-        } else {
-            String::from(c)
-        }
-    };
-    text.chars().map(spell).collect()
-}
-
-fn parse<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, serde_saphyr::Error> {
-    // Kubernetes reads YAML 1.1, in which a file mode of 0644 is octal.
-    let options = serde_saphyr::options! { legacy_octal_numbers: true, with_snippet: false };
-    serde_saphyr::from_multiple_with_options(text, options)
 }
 
 fn read_object(field: &Field, entries: &mut Vec<Entry>) {

@@ -14,11 +14,13 @@ mod quantity;
 mod render;
 mod storage;
 mod volumes;
+mod yaml;
 
-pub use document::{MAX_SIZE, Manifest, Refusal};
+pub use document::{Manifest, Refusal};
 pub use field::Finding;
 pub use machine::{
     CloudInit, Data, Disk, ImageFile, KernelBoot, Machine, SeedKind, Volume, VolumeSource,
 };
 pub use render::{DEFAULT_IMAGE, RenderOptions};
 pub use volumes::{VOLUMES_FOLDER, Volumes, stage};
+pub use yaml::MAX_SIZE;
