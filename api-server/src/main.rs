@@ -1,8 +1,6 @@
 //! `husk-vmm`: one VM, behind a REST API on a Unix socket.
 
-mod agent;
 mod args;
-mod http;
 mod logger;
 mod metrics;
 mod routes;
@@ -15,6 +13,7 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::Duration;
 
+use husk_vmm::{agent, http};
 use spec::{ExitReason, VmConfig};
 use vmm::seccomp::{Filter, Seccomp};
 use vmm::{Control, Error, Exit, Host};

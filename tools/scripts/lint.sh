@@ -10,6 +10,10 @@ timed shellcheck shellcheck --external-sources "${shell_scripts[@]}"
 timed rustfmt cargo fmt --all --check
 timed clippy cargo clippy --workspace --all-targets -- -D warnings
 
-cd tests/guest
+cd "$repo/tests/guest"
 timed "rustfmt, bare-metal guest" cargo fmt --check
 timed "clippy, bare-metal guest" cargo clippy --release --target-dir "$target/guest" -- -D warnings
+
+cd "$repo/tests/fuzz"
+timed "rustfmt, fuzz targets" cargo fmt --check
+timed "clippy, fuzz targets" cargo clippy --target-dir "$target" -- -D warnings

@@ -9,7 +9,7 @@ use devices::lock;
 use kvm_bindings::{
     KVM_IRQ_ROUTING_MSI, KvmIrqRouting, kvm_irq_routing_entry, kvm_irq_routing_msi,
 };
-use kvm_ioctls::{IoEventAddress, NoDatamatch, VmFd};
+use kvm_ioctls::{IoEventAddress::Mmio, NoDatamatch, VmFd};
 
 use crate::arch;
 use crate::error::{Context, Result};
@@ -113,37 +113,19 @@ impl MsiRouter for Interrupts {
 }
 
 impl Doorbells for Interrupts {
-    fn attach(
-        &self,
-        Doorbell {
-            address,
-            value,
-            bell,
-        }: &Doorbell,
-    ) -> io::Result<()> {
-        let address = IoEventAddress::Mmio(*address);
-        Ok(match *value {
-            Some(value) => self.vm.register_ioevent(bell.event(), &address, value),
-            None => self
-                .vm
-                .register_ioevent(bell.event(), &address, NoDatamatch),
+    fn attach(&self, doorbell: &Doorbell) -> io::Result<()> {
+        let (event, address) = (doorbell.bell.event(), Mmio(doorbell.address));
+        Ok(match doorbell.value {
+            Some(value) => self.vm.register_ioevent(event, &address, value),
+            None => self.vm.register_ioevent(event, &address, NoDatamatch),
         }?)
     }
 
-    fn detach(
-        &self,
-        Doorbell {
-            address,
-            value,
-            bell,
-        }: &Doorbell,
-    ) -> io::Result<()> {
-        let address = IoEventAddress::Mmio(*address);
-        Ok(match *value {
-            Some(value) => self.vm.unregister_ioevent(bell.event(), &address, value),
-            None => self
-                .vm
-                .unregister_ioevent(bell.event(), &address, NoDatamatch),
+    fn detach(&self, doorbell: &Doorbell) -> io::Result<()> {
+        let (event, address) = (doorbell.bell.event(), Mmio(doorbell.address));
+        Ok(match doorbell.value {
+            Some(value) => self.vm.unregister_ioevent(event, &address, value),
+            None => self.vm.unregister_ioevent(event, &address, NoDatamatch),
         }?)
     }
 }

@@ -7,6 +7,8 @@ mod arch;
 mod control;
 mod error;
 mod events;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod host;
 mod irq;
 mod machine;

@@ -23,8 +23,9 @@ use protocol::{CONSOLE_PORT, VSOCK_PORT};
 use spec::{EventKind, VmState};
 use vmm::{Channel, Handle};
 
-pub use client::Agent;
-use client::{Guest, Transport};
+pub use client::{Agent, Guest, Transport};
+pub use exec::run;
+pub use files::{Download, upload};
 
 /// For the agent's part in the actions `Shutdown` and `Reboot`.
 const ACTION_TIMEOUT: Duration = Duration::from_secs(10);

@@ -2,12 +2,13 @@
 
 use std::fs;
 
+use husk_rig::{Address, Part, Rig, Step, Wiring, catalog};
 use husk_tests::*;
 
 use crate::devices::fnv;
 
-/// Name, device id, number of queues, and a queue that the device takes from unasked. pmem is
-/// missing, as the guest's driver library does not know its id.
+/// Name, device id, number of queues, and a queue that the device takes from unasked. The guest's
+/// driver library does not know pmem's id, so that has a test of its own.
 const DEVICES: [(&str, u8, u8, u8); 7] = [
     ("net", 1, 2, 1),
     ("block", 2, 1, 0),
@@ -147,4 +148,50 @@ fn floods_on_vsock_and_the_console_stay_bounded() {
         }
         victim.assert_unharmed();
     }
+}
+
+#[test]
+fn a_broken_queue_stops_pmem_until_that_is_reset() {
+    const NEXT: u8 = 1;
+    const INDIRECT: u8 = 4;
+    let tricks = [
+        (Address::NearRings(0x4000), 4, NEXT, 0),
+        (Address::NearRings(0x4000), 4, NEXT, 200),
+        (Address::NearRings(0), 16, INDIRECT, 0),
+        (Address::NearRings(0x4000), u32::MAX, 0, 0),
+        (Address::NearEndOfRam(-2), 4, 0, 0),
+        (Address::Anywhere(u64::MAX - 1), 4, 0, 0),
+    ];
+    for wiring in [Wiring::Mmio, Wiring::Pci] {
+        let mut rig = Rig::new(wiring, catalog::pmem());
+        for (address, len, flags, next) in tricks {
+            let (queue, index) = (0, 0);
+            rig.apply(&Step::Describe {
+                queue,
+                index,
+                address,
+                len,
+                flags,
+                next,
+            });
+            rig.apply(&Step::Announce { queue, head: index });
+            wait_until("the device to fail", || rig.needs_reset());
+            rig.initialise(u64::MAX);
+            for (kind, result) in [(0_u32, 0_i32), (7, -1)] {
+                rig.offer(0, &[Part::Readable(&kind.to_le_bytes()), Part::Writable(4)]);
+                assert_eq!(wait_for("an answer", || rig.take(0)), result.to_le_bytes());
+            }
+        }
+    }
+}
+
+#[test]
+fn a_device_that_is_no_bus_master_leaves_guest_memory_alone() {
+    const COMMAND: u8 = 4;
+    const MEMORY_SPACE_ONLY: u8 = 2;
+    let mut rig = Rig::new(Wiring::Pci, catalog::rng());
+    rig.access_pci_config(COMMAND, &mut [MEMORY_SPACE_ONLY], true);
+    rig.offer(0, &[Part::Writable(8)]);
+    rig.settle();
+    assert_eq!(rig.take(0), None);
 }

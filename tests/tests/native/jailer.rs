@@ -154,6 +154,33 @@ fn the_vmm_has_no_privilege_and_nothing_of_its_callers() {
 }
 
 #[test]
+fn a_jailed_vmm_opens_nothing_but_what_it_was_given() {
+    let outside = scratch();
+    let secret = outside.path().join("secret");
+    fs::write(&secret, [1; 512]).unwrap();
+    fs::set_permissions(outside.path(), Permissions::from_mode(0o777)).unwrap();
+    let vmm = Launch::default().jailed(&[]).spawn();
+    symlink(&secret, vmm.path("link")).unwrap();
+    let open = |path: &str| {
+        let drive = json!({"drive_id": "d", "is_root_device": false, "is_read_only": true, "path_on_host": path});
+        vmm.api.request("PUT", "/drives/d", drive)
+    };
+    let secret = secret.display();
+    for path in [
+        format!("{secret}"),
+        format!("../../../../../../..{secret}"),
+        format!("/proc/1/root{secret}"),
+        "link".into(),
+    ] {
+        assert_contains(&open(&path).body, "No such file");
+    }
+    let log = json!({"log_path": outside.path().join("log")});
+    assert_contains(&vmm.api.request("PUT", "/logger", log).body, "No such file");
+    vmm.write("given", &[0; 512]);
+    assert_eq!(open("given").status, 204);
+}
+
+#[test]
 fn a_static_program_needs_nothing_else_in_its_root() {
     // Busybox is static, and under the name `echo` prints the arguments that a VMM would get.
     let mut base = Base::new();

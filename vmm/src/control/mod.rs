@@ -296,6 +296,12 @@ impl Control {
         Ok(())
     }
 
+    /// Lets one process load snapshot after snapshot.
+    #[cfg(feature = "fuzzing")]
+    pub fn forget_machine(&mut self) {
+        (self.machine, self.config, self.state) = (None, Arc::default(), VmState::NotStarted);
+    }
+
     fn launch(
         &mut self,
         config: Arc<VmConfig>,

@@ -17,6 +17,8 @@ mod vm;
 pub use board::{Board, BoardState};
 pub use boot::{Boot, Plan};
 pub use cpus::{Cpus, VcpuState, explain_failure};
+#[cfg(feature = "fuzzing")]
+pub use kernel::load as load_kernel;
 pub use layout::{Layout, PINS, mmio_place, pci_bar};
 pub use vm::{VmState, pin_routes, set_up_vm};
 

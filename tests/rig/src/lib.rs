@@ -1,0 +1,17 @@
+//! One virtio device on plain memory, with a driver in the same process.
+//!
+//! The device, its transport and its threads are the real ones. Only KVM is missing, so a device
+//! starts in microseconds. Whatever goes wrong here panics.
+
+pub mod catalog;
+mod registers;
+mod rig;
+mod ring;
+mod step;
+mod surroundings;
+pub mod vsock;
+
+pub use rig::{Recipe, Rig, Wiring, ram};
+pub use ring::Part;
+pub use step::{Address, Edit, Step, edit};
+pub use surroundings::Surroundings;

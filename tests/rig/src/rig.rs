@@ -1,0 +1,297 @@
+//! A device on a bus, and the driver that talks to it.
+
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+
+use arbitrary::Arbitrary;
+use devices::GuestRam;
+use devices::bus::{Bus, BusDevice};
+use devices::irq::Bell;
+use devices::pci::{Ecam, PciRoot};
+use devices::virtio::transport::{
+    Attachment, MmioTransport, PciTransport, Transport, TransportState,
+};
+use devices::virtio::{DeviceState, Link, PollWindow, VirtioDevice};
+use virtio_bindings::virtio_config::*;
+use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
+use vm_memory::mmap::MmapRegionBuilder;
+use vm_memory::{Bytes, GuestAddress, GuestRegionMmap};
+
+use crate::registers::{self, Registers};
+use crate::ring::{self, Part, Ring};
+use crate::surroundings::Surroundings;
+
+/// The guest memory that a virtio-mem device has charge of.
+pub(crate) const HOTPLUG: Range<u64> = 64 << 20..80 << 20;
+const PCI_WINDOW: Range<u64> = 0xc000_0000..0xd000_0000;
+/// Where slot 1 is in the configuration window.
+const SLOT: u64 = 1 << 15;
+
+/// Makes a device, new or from its saved state.
+pub type Recipe = Box<dyn Fn(Arc<Link>, Option<DeviceState>) -> io::Result<Box<dyn VirtioDevice>>>;
+
+/// Guest memory that no hypervisor knows of.
+pub fn ram(regions: &[Range<u64>]) -> GuestRam {
+    let map = |region: &Range<u64>| {
+        let mapping = MmapRegionBuilder::new((region.end - region.start) as usize)
+            .with_mmap_prot(libc::PROT_READ | libc::PROT_WRITE)
+            .with_mmap_flags(libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+        GuestRegionMmap::new(mapping.build().unwrap(), GuestAddress(region.start)).unwrap()
+    };
+    GuestRam::from_regions(regions.iter().map(map).collect()).unwrap()
+}
+
+#[derive(Arbitrary, Clone, Copy, Debug)]
+pub enum Wiring {
+    Mmio,
+    Pci,
+}
+
+struct Plugged {
+    transport: Arc<dyn Transport>,
+    registers: Arc<dyn BusDevice>,
+    /// The bus is kept so that BARs have somewhere to go.
+    pci: Option<(Ecam, Arc<Bus>)>,
+}
+
+pub struct Rig {
+    recipe: Recipe,
+    wiring: Wiring,
+    plugged: Option<Plugged>,
+    surroundings: Arc<Surroundings>,
+    pub(crate) ram: Arc<GuestRam>,
+    pub(crate) rings: Vec<Ring>,
+    /// The driver has kept to the rules since the last reset, so the device must too.
+    pub is_honest: bool,
+}
+
+impl Rig {
+    /// The device comes out running, with every feature that it offers.
+    pub fn new(wiring: Wiring, recipe: Recipe) -> Self {
+        let mut rig = Self {
+            recipe,
+            wiring,
+            plugged: None,
+            surroundings: Arc::default(),
+            ram: Arc::new(ram(&[0..ring::RAM_LEN, HOTPLUG])),
+            rings: Vec::new(),
+            is_honest: true,
+        };
+        rig.plugged = Some(rig.plug(None, None).unwrap());
+        rig.resume();
+        rig.initialise(u64::MAX);
+        rig
+    }
+
+    fn plug(
+        &self,
+        transport: Option<TransportState>,
+        device: Option<DeviceState>,
+    ) -> io::Result<Plugged> {
+        let outside = &self.surroundings;
+        let link = Link::new("device".into(), outside.clone(), PollWindow::default());
+        let parts = Attachment {
+            device: (self.recipe)(link.clone(), device)?,
+            link,
+            ram: self.ram.clone(),
+            doorbells: outside.clone(),
+        };
+        let on_mmio = |parts, saved| {
+            let transport = Arc::new(MmioTransport::new(parts, 0, Bell::new()?, saved)?);
+            Ok(Plugged {
+                registers: transport.clone(),
+                transport,
+                pci: None,
+            })
+        };
+        let on_pci = |parts, saved| {
+            let (bus, bar) = (Arc::default(), Some(PCI_WINDOW.start as u32));
+            let transport = Arc::new(PciTransport::new(parts, bar, outside.clone(), saved)?);
+            let root = PciRoot::new(&bus, PCI_WINDOW);
+            root.add(transport.clone())?;
+            Ok(Plugged {
+                registers: transport.clone(),
+                transport,
+                pci: Some((Ecam(Arc::new(root)), bus)),
+            })
+        };
+        match (self.wiring, transport) {
+            (Wiring::Mmio, None) => on_mmio(parts, None),
+            (Wiring::Pci, None) => on_pci(parts, None),
+            (Wiring::Mmio, Some(TransportState::Mmio(saved))) => on_mmio(parts, Some(saved)),
+            (Wiring::Pci, Some(TransportState::Pci(saved))) => on_pci(parts, Some(saved)),
+            _ => Err(io::Error::other("it was saved on the other transport")),
+        }
+    }
+
+    fn plugged(&self) -> &Plugged {
+        self.plugged.as_ref().expect("the device is plugged in")
+    }
+
+    fn layout(&self) -> &'static Registers {
+        match self.wiring {
+            Wiring::Mmio => &registers::MMIO,
+            Wiring::Pci => &registers::PCI,
+        }
+    }
+
+    /// Resets the device, and sets it up with those of its features that are in `wanted`.
+    pub fn initialise(&mut self, wanted: u64) {
+        let at = self.layout();
+        self.set(at.status, 0);
+        let mut features = 0;
+        for half in 0..2 {
+            self.set(at.device_features_select, half);
+            let wanted = ((wanted | 1 << VIRTIO_F_VERSION_1) >> (32 * half)) as u32;
+            let accepted = self.get(at.device_features) & wanted;
+            self.set(at.driver_features_select, half);
+            self.set(at.driver_features, accepted);
+            features |= u64::from(accepted) << (32 * half);
+        }
+        let known = VIRTIO_CONFIG_S_ACKNOWLEDGE | VIRTIO_CONFIG_S_DRIVER;
+        self.set(at.status, known | VIRTIO_CONFIG_S_FEATURES_OK);
+        let has_event_index = features & 1 << VIRTIO_RING_F_EVENT_IDX != 0;
+        let queues = self.plugged().transport.core().counters().len() as u64;
+        assert!(queues <= ring::MAX_QUEUES);
+        self.rings = (0..queues)
+            .map(|queue| Ring::new(self.ram.clone(), queue, has_event_index))
+            .collect();
+        for (queue, ring) in (0..).zip(&self.rings) {
+            self.set(at.queue_select, queue);
+            self.set(at.queue_size, ring::SIZE.into());
+            for (register, address) in at.queue_addresses.into_iter().zip(ring.addresses()) {
+                self.set(register, address as u32);
+            }
+            self.set(at.queue_ready, 1);
+        }
+        self.set(at.status, VIRTIO_CONFIG_S_DRIVER_OK);
+        self.is_honest = true;
+    }
+
+    pub fn needs_reset(&self) -> bool {
+        self.get(self.layout().status) & VIRTIO_CONFIG_S_NEEDS_RESET != 0
+    }
+
+    fn get(&self, register: u64) -> u32 {
+        let mut word = [0; 4];
+        self.read(register, &mut word);
+        u32::from_le_bytes(word)
+    }
+
+    fn set(&self, register: u64, value: u32) {
+        self.write(register, &value.to_le_bytes());
+    }
+
+    pub(crate) fn read(&self, offset: u64, data: &mut [u8]) {
+        self.plugged().registers.read(offset, data);
+    }
+
+    pub(crate) fn write(&self, offset: u64, data: &[u8]) {
+        self.plugged().registers.write(offset, data);
+    }
+
+    /// Reads into `data`, or writes it. An MMIO device has no such space.
+    pub fn access_pci_config(&self, offset: u8, data: &mut [u8], is_write: bool) {
+        match &self.plugged().pci {
+            Some((window, _)) if is_write => window.write(SLOT + u64::from(offset), data),
+            Some((window, _)) => window.read(SLOT + u64::from(offset), data),
+            None => {}
+        }
+    }
+
+    /// Gives the device a request, if the queue has room for it.
+    pub fn offer(&mut self, queue: usize, parts: &[Part<'_>]) -> bool {
+        let head = self.rings[queue].chain(parts);
+        head.inspect(|head| self.announce(queue, *head)).is_some()
+    }
+
+    pub(crate) fn announce(&mut self, queue: usize, head: u16) {
+        if self.rings[queue].announce(head) {
+            let at = self.layout();
+            self.set(at.notify + queue as u64 * at.notify_stride, queue as u32);
+        }
+    }
+
+    /// The answer to the next request that the device has finished.
+    pub fn take(&mut self, queue: usize) -> Option<Vec<u8>> {
+        match self.rings[queue].take()? {
+            Err(offence) if self.is_honest => panic!("the device broke queue {queue}: {offence}"),
+            answer => answer.ok(),
+        }
+    }
+
+    /// Returns once the device has done all that it can.
+    pub fn settle(&self) {
+        self.pause();
+        self.resume();
+    }
+
+    pub fn pause(&self) {
+        self.plugged().transport.core().pause();
+    }
+
+    pub fn resume(&self) {
+        self.plugged().transport.core().resume();
+    }
+
+    pub fn with_device<D: VirtioDevice, R>(&self, job: impl FnOnce(&mut D) -> R) -> R {
+        let mut core = self.plugged().transport.core();
+        job(core.device().expect("the device is of that kind"))
+    }
+
+    /// Pauses the device, and encodes its state as a snapshot does.
+    pub fn save(&self) -> Vec<u8> {
+        self.pause();
+        let transport = &self.plugged().transport;
+        let device = transport.core().save_device().unwrap();
+        postcard::to_stdvec(&(transport.save(), device)).unwrap()
+    }
+
+    /// Replaces the device by a paused one in the state `saved`, or else by a new one.
+    pub fn restore(&mut self, saved: &[u8]) -> io::Result<()> {
+        self.unplug();
+        let restored = postcard::from_bytes(saved)
+            .map_err(io::Error::other)
+            .and_then(|(transport, device)| self.plug(Some(transport), Some(device)));
+        let (plugged, outcome) = match restored {
+            Ok(plugged) => (plugged, Ok(())),
+            Err(error) => {
+                self.unplug();
+                (self.plug(None, None).unwrap(), Err(error))
+            }
+        };
+        self.plugged = Some(plugged);
+        outcome
+    }
+
+    fn unplug(&mut self) {
+        self.plugged = None;
+        self.surroundings.join_threads();
+    }
+
+    /// All that the driver can see of the device: its registers, and the rings.
+    pub fn appearance(&self) -> Vec<u8> {
+        let mut seen = vec![0; ring::RINGS_END as usize];
+        self.ram.read_slice(&mut seen, GuestAddress(0)).unwrap();
+        for offset in self.layout().steady.iter().cloned().flatten() {
+            let mut byte = [0];
+            self.read(offset, &mut byte);
+            seen.extend(byte);
+        }
+        for offset in (0..=u8::MAX).step_by(4) {
+            let mut word = [0; 4];
+            self.access_pci_config(offset, &mut word, false);
+            seen.extend(word);
+        }
+        seen
+    }
+}
+
+impl Drop for Rig {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            self.unplug();
+        }
+    }
+}
