@@ -109,14 +109,16 @@ fn run(args: Args) -> Result<Exit, Exit> {
     // only once every other thread is confined.
     let server = Arc::new(Server::new(args.max_body_len));
     let (open, opened) = mpsc::channel();
+    let boots_at_once = config.is_some();
     let has_metrics = args.metrics.is_some()
         || config
             .as_ref()
             .is_some_and(|config| config.metrics.is_some());
     if listener.is_some() || has_metrics {
         let (api, server) = (api.clone(), server.clone());
-        let boots_at_once = config.is_some();
+        let head_start = boots_at_once.then(|| control.host().head_start());
         let serve = move || {
+            head_start.into_iter().for_each(|work| work());
             // Loading a filter takes a CPU that the boot has better use for.
             if boots_at_once && opened.recv().is_err() {
                 return;
@@ -127,6 +129,9 @@ fn run(args: Args) -> Result<Exit, Exit> {
             if boots_at_once || opened.recv().is_ok() {
                 api.flush_metrics_regularly();
                 api.agent.await_knocks(&api.vm);
+                if boots_at_once {
+                    sys::release_start_up_code();
+                }
                 listener
                     .into_iter()
                     .for_each(|listener| server.serve(&listener, &api));
@@ -142,9 +147,13 @@ fn run(args: Args) -> Result<Exit, Exit> {
         api.replace_config(&mut control, config)
             .and_then(|()| control.start())
             .map_err(bad_configuration)?;
+    }
+    if open.send(()).is_err() {
         sys::release_start_up_code();
     }
-    let _ = open.send(());
+    if !boots_at_once {
+        control.host().head_start()();
+    }
 
     let exit = control.run();
     api.flush_metrics();

@@ -140,6 +140,13 @@ impl Host {
         Ok(kvm)
     }
 
+    /// Work that the first boot will need, for a thread with time to spare. What goes wrong here is
+    /// reported then.
+    pub fn head_start(&self) -> impl FnOnce() + Send + use<> {
+        let kvm = self.kvm();
+        move || drop(kvm.and_then(|kvm| crate::arch::supported_cpuid(&kvm)))
+    }
+
     /// A listener that stays for the life of the process.
     pub fn listen_for_good(&mut self, name: &str) -> Result<UnixListener> {
         let listener = self.listen(name)?;

@@ -46,3 +46,52 @@ impl Seccomp {
 fn install(program: &[sock_filter]) -> Result<()> {
     seccompiler::apply_filter(program).context("cannot install a seccomp filter")
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    const X86_64: u32 = 0xc000_003e;
+    const I386: u32 = 0x4000_0003;
+
+    /// What `program` decides, and whether it looked at an argument.
+    fn decide(program: &[sock_filter], arch: u32, call: u32, arguments: u32) -> (u32, bool) {
+        let (mut at, mut held, mut looked) = (0, 0, false);
+        loop {
+            let sock_filter { code, jt, jf, k } = program[at];
+            match (code, k) {
+                (0x20, 0) => held = call,
+                (0x20, 4) => held = arch,
+                (0x20, _) => (held, looked) = (arguments ^ k, true),
+                (0x54, _) => held &= k,
+                (0x05, _) => at += k as usize,
+                (0x15, _) => at += usize::from(if held == k { jt } else { jf }),
+                (0x06, _) => return (k, looked),
+                _ => panic!("an instruction with the code {code:#x}"),
+            }
+            at += 1;
+        }
+    }
+
+    #[test]
+    fn a_shortened_filter_decides_as_the_whole_one_does() {
+        for (short, whole) in SHORT_AND_WHOLE {
+            let constants = BTreeSet::from_iter(whole.iter().map(|instruction| instruction.k));
+            // No two arguments are equal, and each has every constant in turn.
+            let offsets = [16, 24, 32];
+            let values = constants
+                .iter()
+                .flat_map(|k| offsets.map(|offset| k ^ offset));
+            let values = Vec::from_iter(values);
+            for (arch, call) in (0..512).flat_map(|call| [(X86_64, call), (I386, call)]) {
+                let (_, looks) = decide(whole, arch, call, 0);
+                for value in if looks { &values[..] } else { &[0] } {
+                    let [short, whole] = [short, whole].map(|it| decide(it, arch, call, *value).0);
+                    assert_eq!(short, whole, "call {call} of {arch:#x} with {value:#x}");
+                }
+            }
+        }
+    }
+}

@@ -116,5 +116,7 @@ impl Drop for Running {
     fn drop(&mut self) {
         let _ = self.child.kill();
         let _ = self.child.wait();
+        // The kernel is still closing its VM and rings, which would hold up the next one.
+        std::thread::sleep(Duration::from_millis(50));
     }
 }

@@ -201,8 +201,10 @@ impl<'a> Stream<'a> {
         let mut guest_has_shut = false;
         wait_until("both streams to end", || {
             for _ in 0..16 {
-                let has_unread = self.guest_forwarded < self.guest_got.len();
-                self.make(Move::GuestReads(MOST * 16, has_unread));
+                self.receive();
+                if self.guest_forwarded < self.guest_got.len() {
+                    self.make(Move::GuestReads(MOST * 16, true));
+                }
                 self.make(Move::HostWrites(MOST));
                 self.make(Move::GuestOffersBuffer(MOST));
                 self.make(Move::GuestSends(MOST));

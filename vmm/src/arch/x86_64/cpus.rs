@@ -1,5 +1,7 @@
 //! Creates, saves and restores vCPUs.
 
+use std::sync::OnceLock;
+
 use kvm_bindings::*;
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 use serde::{Deserialize, Serialize};
@@ -38,6 +40,16 @@ pub struct Cpus {
     cpuid: Vec<Vec<kvm_cpuid_entry2>>,
 }
 
+/// Asked once in a process: in a nested host each of the many leaves costs an exit.
+pub fn supported_cpuid(kvm: &Kvm) -> Result<&'static [kvm_cpuid_entry2]> {
+    static LEAVES: OnceLock<std::result::Result<CpuId, kvm_ioctls::Error>> = OnceLock::new();
+    let leaves = LEAVES.get_or_init(|| kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES));
+    Ok(leaves
+        .as_ref()
+        .context("KVM_GET_SUPPORTED_CPUID")?
+        .as_slice())
+}
+
 impl Cpus {
     pub fn new(kvm: &Kvm, config: &spec::VmConfig) -> Result<Self> {
         let template = match &config.cpu_config {
@@ -57,10 +69,7 @@ impl Cpus {
                 "cpu-config: this host lacks KVM capability {name}"
             );
         }
-        let supported = kvm
-            .get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)
-            .context("KVM_GET_SUPPORTED_CPUID")?;
-        let mut common = cpuid::common(supported.as_slice());
+        let mut common = cpuid::common(supported_cpuid(kvm)?);
         cpuid::apply_template(&mut common, &template)?;
         let topology = Topology::new(&config.machine);
         let cpuid = topology

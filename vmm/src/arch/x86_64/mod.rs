@@ -16,7 +16,7 @@ mod vm;
 
 pub use board::{Board, BoardState};
 pub use boot::{Boot, Plan};
-pub use cpus::{Cpus, VcpuState, explain_failure};
+pub use cpus::{Cpus, VcpuState, explain_failure, supported_cpuid};
 #[cfg(feature = "fuzzing")]
 pub use kernel::load as load_kernel;
 pub use layout::{Layout, PINS, mmio_place, pci_bar};

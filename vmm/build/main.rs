@@ -1,6 +1,8 @@
 //! Compiles the seccomp policy, so that start-up only has to load it.
 
-use std::collections::{BTreeMap, BTreeSet};
+mod shorten;
+
+use std::collections::BTreeMap;
 use std::error::Error;
 use std::fmt::Write;
 use std::path::Path;
@@ -53,62 +55,23 @@ fn main() -> Result<()> {
     let programs =
         seccompiler::compile_from_json(text.as_bytes(), seccompiler::TargetArch::x86_64)?;
 
-    let mut code = String::new();
+    let (mut code, mut pairs) = (String::new(), String::new());
     for (name, program) in BTreeMap::from_iter(programs) {
-        let program = [&REFUSE_CLONE3[..], &shorten(&program)].concat();
-        writeln!(
-            code,
-            "const {}: &[sock_filter] = &{program:?};",
-            name.to_uppercase()
-        )?;
+        let name = name.to_uppercase();
+        let whole = [&REFUSE_CLONE3[..], &program].concat();
+        let short = shorten::shorten(whole.clone());
+        writeln!(code, "const {name}: &[sock_filter] = &{short:?};")?;
+        writeln!(pairs, "({name}, &{whole:?}),")?;
     }
+    writeln!(code, "#[cfg(test)]")?;
+    writeln!(
+        code,
+        "const SHORT_AND_WHOLE: &[(&[sock_filter], &[sock_filter])] = &[{pairs}];"
+    )?;
     Ok(fs::write(
         Path::new(&env::var("OUT_DIR")?).join("filters.rs"),
         code,
     )?)
-}
-
-/// Follows jumps to jumps, and drops what nothing reaches any more. That halves seccompiler's
-/// output, and the time that the kernel takes to load it.
-fn shorten(program: &[sock_filter]) -> Vec<sock_filter> {
-    const CLASS: u16 = 0x07;
-    const JUMP: u16 = 0x05;
-    const RETURN: u16 = 0x06;
-    // Without a condition's bits, a jump is always taken.
-    let is_goto = |at: usize| program[at].code == JUMP;
-    let follow = |from: usize, skip: u32, reach: usize| {
-        let mut to = from + 1 + skip as usize;
-        while is_goto(to) && to + program[to].k as usize - from <= reach {
-            to += 1 + program[to].k as usize;
-        }
-        to
-    };
-    let successors = |at: usize| match program[at].code & CLASS {
-        RETURN => vec![],
-        JUMP if is_goto(at) => vec![follow(at, program[at].k, usize::MAX)],
-        JUMP => [program[at].jt, program[at].jf]
-            .map(|skip| follow(at, skip.into(), u8::MAX.into()))
-            .into(),
-        _ => vec![at + 1],
-    };
-    // Jumps only go forwards.
-    let mut reached = BTreeSet::from([0]);
-    for at in 0..program.len() {
-        if reached.contains(&at) {
-            reached.extend(successors(at));
-        }
-    }
-    let relink = |&at: &usize| {
-        let mut instruction = program[at].clone();
-        let skip = |to: usize| reached.range(at + 1..to).count();
-        match successors(at)[..] {
-            [to] if is_goto(at) => instruction.k = skip(to) as u32,
-            [yes, no] => (instruction.jt, instruction.jf) = (skip(yes) as u8, skip(no) as u8),
-            _ => {}
-        }
-        instruction
-    };
-    reached.iter().map(relink).collect()
 }
 
 /// Each section's rules, in seccompiler's JSON form.
