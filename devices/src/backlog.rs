@@ -3,46 +3,71 @@
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
 
-#[derive(Default)]
-pub struct Backlog(VecDeque<u8>);
+use crate::Buffers;
+
+pub struct Backlog {
+    bytes: VecDeque<u8>,
+    /// The capacity that it keeps when it is empty.
+    kept: usize,
+}
+
+impl Default for Backlog {
+    /// A burst should not cost memory for good.
+    fn default() -> Self {
+        Self::keeping(4096)
+    }
+}
 
 impl Backlog {
+    /// For one that fills and empties so often that its memory is not worth giving back.
+    pub fn keeping(kept: usize) -> Self {
+        let bytes = VecDeque::new();
+        Self { bytes, kept }
+    }
+
     pub fn len(&self) -> usize {
-        self.0.len()
+        self.bytes.len()
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.bytes.is_empty()
     }
 
     pub fn push(&mut self, bytes: &[u8]) {
-        self.0.extend(bytes);
+        self.bytes.extend(bytes);
+    }
+
+    pub fn push_buffers(&mut self, buffers: &Buffers<'_>) {
+        let mut piece = [0; 4096];
+        for offset in (0..buffers.len()).step_by(piece.len()) {
+            let len = buffers.read(offset, &mut piece);
+            self.push(&piece[..len]);
+        }
     }
 
     /// Adds `bytes`, and drops the oldest of what does not fit in `limit`.
     pub fn push_lossy(&mut self, bytes: &[u8], limit: usize) {
         let bytes = &bytes[bytes.len().saturating_sub(limit)..];
-        self.0
-            .drain(..(self.0.len() + bytes.len()).saturating_sub(limit));
+        self.bytes
+            .drain(..(self.bytes.len() + bytes.len()).saturating_sub(limit));
         self.push(bytes);
     }
 
     pub fn take(&mut self, most: usize) -> Vec<u8> {
-        self.0.drain(..most.min(self.0.len())).collect()
+        self.bytes.drain(..most.min(self.bytes.len())).collect()
     }
 
     /// Writes until nothing is left or `write` would block.
     pub fn flush(&mut self, mut write: impl FnMut(&[u8]) -> io::Result<usize>) -> io::Result<()> {
-        while !self.0.is_empty() {
-            match write(self.0.as_slices().0) {
+        while !self.bytes.is_empty() {
+            match write(self.bytes.as_slices().0) {
                 Ok(0) => return Err(ErrorKind::WriteZero.into()),
-                Ok(written) => drop(self.0.drain(..written)),
+                Ok(written) => drop(self.bytes.drain(..written)),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(()),
                 Err(error) => return Err(error),
             }
         }
-        // A burst should not cost memory for good.
-        self.0.shrink_to(4096);
+        self.bytes.shrink_to(self.kept);
         Ok(())
     }
 }

@@ -55,11 +55,13 @@ pub struct Connection {
 
 impl Connection {
     pub fn new(stream: UnixStream, ports: Ports, phase: Phase, window: u32) -> Self {
+        // The kernel doubles it. What fits there needs no copy into the backlog.
+        let _ = rustix::net::sockopt::set_socket_send_buffer_size(&stream, window as usize);
         Self {
             stream,
             ports,
             phase,
-            backlog: Backlog::default(),
+            backlog: Backlog::keeping(window as usize),
             window,
             forwarded: Wrapping(0),
             announced: Wrapping(0),
@@ -139,12 +141,13 @@ impl Connection {
             self.forwarded += written as u32;
         }
         if written < payload.len() {
-            self.backlog.push(
-                &payload
-                    .slice(written..payload.len())
-                    .to_vec(self.window as usize),
-            );
-            self.flush();
+            // A socket that was full before says so when it has room again.
+            let was_full = !self.backlog.is_empty();
+            self.backlog
+                .push_buffers(&payload.slice(written..payload.len()));
+            if !was_full {
+                self.flush();
+            }
         }
     }
 
