@@ -25,6 +25,7 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 
 struct Connection {
     handle: SocketHandle,
+    has_had_caller: bool,
     request: Vec<u8>,
     answer: Backlog,
     closing: bool,
@@ -108,7 +109,10 @@ impl Stack {
     /// Drops finished connections, and keeps one socket listening while there is room.
     fn listen(&mut self) {
         self.connections.retain(|connection| {
-            let open = self.sockets.get::<tcp::Socket>(connection.handle).is_open();
+            let socket = self.sockets.get::<tcp::Socket>(connection.handle);
+            // After a handshake that is reset, smoltcp listens again but keeps the old window, with
+            // which the next caller could make it panic.
+            let open = socket.is_open() && !(connection.has_had_caller && socket.is_listening());
             if !open {
                 self.sockets.remove(connection.handle);
             }
@@ -130,6 +134,7 @@ impl Stack {
             let (handle, answer) = (self.sockets.add(socket), Backlog::default());
             self.connections.push(Connection {
                 handle,
+                has_had_caller: false,
                 request: Vec::new(),
                 answer,
                 closing: false,
@@ -140,6 +145,7 @@ impl Stack {
 
 impl Connection {
     fn serve(&mut self, socket: &mut tcp::Socket<'_>, service: &mut Service) {
+        self.has_had_caller |= !socket.is_listening();
         if !socket.may_send() {
             return;
         }
@@ -215,5 +221,66 @@ impl phy::TxToken for Outlet<'_> {
         let result = fill(&mut frame);
         self.0.push_back(frame);
         result
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use etherparse::{PacketBuilder, TcpHeader};
+
+    use super::*;
+
+    const GUEST_MAC: [u8; 6] = [6, 0, 0, 0, 0, 2];
+    const SERVICE: [u8; 4] = [169, 254, 7, 7];
+    const SYN: u8 = 2;
+    const RST: u8 = 4;
+
+    /// Returns how many frames came back.
+    fn send(stack: &mut Stack, mut frame: Vec<u8>) -> usize {
+        assert!(stack.intercept(&Buffers::from(&mut frame[..])));
+        std::iter::from_fn(|| stack.next_frame()).count()
+    }
+
+    fn arp(host: u8) -> Vec<u8> {
+        let (all, request) = (&[0xff; 6][..], &[8, 6, 0, 1, 8, 0, 6, 4, 0, 1]);
+        [
+            all,
+            &GUEST_MAC,
+            request,
+            &GUEST_MAC,
+            &[10, 0, 0, host],
+            all,
+            &SERVICE,
+        ]
+        .concat()
+    }
+
+    fn segment(host: u8, flags: u8, sequence: u32, payload: &[u8]) -> Vec<u8> {
+        let mut header = TcpHeader::new(1000, 80, sequence, 1000);
+        [header.syn, header.rst] = [SYN, RST].map(|flag| flags & flag != 0);
+        let packet = PacketBuilder::ethernet2(GUEST_MAC, MAC.0).ipv4([10, 0, 0, host], SERVICE, 1);
+        let mut frame = Vec::new();
+        packet
+            .tcp_header(header)
+            .write(&mut frame, payload)
+            .unwrap();
+        frame
+    }
+
+    #[test]
+    fn a_handshake_that_is_reset_leaves_nothing_to_the_next() {
+        let config = spec::MmdsConfig {
+            ipv4_address: Some(SERVICE.into()),
+            ..Default::default()
+        };
+        let mut stack = Stack::new(Arc::new(Mutex::new(Store::new(0))), &config);
+        assert_eq!(send(&mut stack, arp(2)), 1);
+        assert_eq!(send(&mut stack, segment(2, SYN, 0, b"")), 1);
+        send(&mut stack, segment(2, RST, 1, b""));
+        // This host has not said where it is, so its handshake stays unanswered.
+        send(&mut stack, segment(3, SYN, 100_000, b""));
+        send(&mut stack, segment(3, RST, 100_001 + (1 << 31), b"text"));
+        send(&mut stack, segment(3, RST, 100_001, b""));
+        assert_eq!(send(&mut stack, segment(2, SYN, 0, b"")), 1);
     }
 }
