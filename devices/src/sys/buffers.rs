@@ -216,29 +216,33 @@ impl<'a> Buffers<'a> {
         offset: Option<u64>,
         flags: i32,
     ) -> io::Result<usize> {
-        self.transfer(libc::SYS_preadv2, file, offset, flags)
+        self.transfer([libc::SYS_read, libc::SYS_preadv2], file, offset, flags)
     }
 
     /// One write to a file at `offset`, or to a stream.
     pub(crate) fn write_to(&self, file: impl AsFd, offset: Option<u64>) -> io::Result<usize> {
-        self.transfer(libc::SYS_pwritev2, file, offset, 0)
+        self.transfer([libc::SYS_write, libc::SYS_pwritev2], file, offset, 0)
     }
 
     fn transfer(
         &self,
-        call: libc::c_long,
+        [plain, vectored]: [libc::c_long; 2],
         file: impl AsFd,
         offset: Option<u64>,
         flags: i32,
     ) -> io::Result<usize> {
         let (fd, list) = (file.as_fd().as_raw_fd(), self.iovecs());
+        // The plain calls are quicker, which tells when each moves one small packet.
+        let (call, first, second) = match (list, offset, flags) {
+            ([only], None, 0) => (plain, only.iov_base.cast_const(), only.iov_len),
+            _ => (vectored, list.as_ptr().cast(), list.len()),
+        };
         let offset = offset
             .map_or(Ok(-1), i64::try_from)
             .map_err(io::Error::other)?;
         loop {
-            // SAFETY: Both calls touch only the segments, which are valid by the type's invariant.
-            let done =
-                unsafe { libc::syscall(call, fd, list.as_ptr(), list.len(), offset, 0, flags) };
+            // SAFETY: The calls touch only the segments, which are valid by the type's invariant.
+            let done = unsafe { libc::syscall(call, fd, first, second, offset, 0, flags) };
             match usize::try_from(done).map_err(|_| io::Error::last_os_error()) {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                 result => return result,

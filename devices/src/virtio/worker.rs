@@ -45,6 +45,11 @@ pub(super) trait Backend: Send + 'static {
         None
     }
 
+    /// Whether work pours in that nobody waits on, so that it is better done in batches.
+    fn is_flooded(&self) -> bool {
+        false
+    }
+
     /// Whether output that the guest was told is delivered still waits for a reader on the host.
     fn has_unsent(&self) -> bool {
         false
@@ -186,6 +191,11 @@ impl<B: Backend> Runner<B> {
             }
             let window = self.link.poll_window.get();
             let served = self.serve(window, &mut last_work).and_then(|()| {
+                if !window.is_zero() && self.backend.is_flooded() && !self.has_news()? {
+                    std::thread::sleep(window);
+                    self.poller.wait(Some(Duration::ZERO), &mut events);
+                    return Ok(());
+                }
                 let poll_until = self.polling.then(|| last_work + window);
                 self.await_news(poll_until, &mut events)
             });

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::sync::{Arc, Mutex};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use event_manager::EventSet;
 use virtio_bindings::virtio_net::VIRTIO_NET_F_MRG_RXBUF;
@@ -21,6 +21,10 @@ use crate::virtio::{Fault, Virtqueue, has_feature};
 /// The most frames moved one way before the other way has its turn.
 const TURN: usize = 64;
 
+/// So many frames for the guest, with no answer and no longer gap between them, are a flood.
+const FLOOD: usize = 32;
+const FLOOD_GAP: Duration = Duration::from_micros(250);
+
 /// Shared by all pairs of an interface.
 #[derive(Default)]
 pub struct Limits {
@@ -35,6 +39,8 @@ pub struct Pair {
     limits: Arc<Mutex<Limits>>,
     mmds: Option<Arc<Mutex<Stack>>>,
     deadline: Option<Instant>,
+    unanswered: usize,
+    last_received: Instant,
 }
 
 impl Pair {
@@ -50,6 +56,8 @@ impl Pair {
             limits,
             mmds,
             deadline: None,
+            unanswered: 0,
+            last_received: Instant::now(),
         }
     }
 
@@ -113,7 +121,10 @@ impl Pair {
                 return Ok(());
             }
             match self.receiver.read(&self.tap, queue)? {
-                Some(len) => lock(&self.limits).rx.charge(len.saturating_sub(HEADER_LEN)),
+                Some(len) => {
+                    self.unanswered += 1;
+                    lock(&self.limits).rx.charge(len.saturating_sub(HEADER_LEN));
+                }
                 None => self.tap_readable = false,
             }
         }
@@ -141,8 +152,21 @@ impl Backend for Pair {
     fn process(&mut self, queues: &mut [Virtqueue], _: &mut Poller) -> Result<(), Fault> {
         self.deadline = None;
         // The host often answers within the write, so look before epoll says so.
-        self.tap_readable |= self.transmit(&mut queues[1])?;
-        self.receive(&mut queues[0])
+        let has_sent = self.transmit(&mut queues[1])?;
+        self.tap_readable |= has_sent;
+        if has_sent || self.last_received.elapsed() > FLOOD_GAP {
+            self.unanswered = 0;
+        }
+        let before = self.unanswered;
+        self.receive(&mut queues[0])?;
+        if self.unanswered != before {
+            self.last_received = Instant::now();
+        }
+        Ok(())
+    }
+
+    fn is_flooded(&self) -> bool {
+        self.unanswered >= FLOOD
     }
 
     fn stop(&mut self, queues: &mut [Virtqueue]) -> Result<(), Fault> {

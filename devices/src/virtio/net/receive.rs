@@ -14,6 +14,8 @@ const LARGEST_FRAME: usize = HEADER_LEN + 18 + 65_535;
 const BUFFER_COUNT_OFFSET: usize = 10;
 /// Leaves room for the overflow buffer in one system call.
 const MAX_SEGMENTS: usize = 1023;
+/// After so many frames that each fit one chain, the next read is given only one.
+const SHORT_RUN: usize = 16;
 
 #[derive(Default)]
 pub struct Receiver {
@@ -23,6 +25,7 @@ pub struct Receiver {
     chains: VecDeque<Chain>,
     capacity: usize,
     segments: usize,
+    short_frames: usize,
     /// Catches the end of a frame that the chains cannot hold.
     overflow: Vec<u8>,
     /// A frame that waits for more buffers.
@@ -38,7 +41,7 @@ impl Receiver {
                 return Ok(!self.chains.is_empty());
             };
             if frame.len() <= self.capacity {
-                let len = self.buffers().write(0, frame);
+                let len = self.buffers(self.chains.len()).write(0, frame);
                 self.deliver(len, queue)?;
             } else if exhausted && !queue.is_fully_taken() {
                 return Ok(false);
@@ -56,16 +59,27 @@ impl Receiver {
     /// Moves one frame from the tap and returns its length, or `None` if there is no frame.
     pub fn read(&mut self, tap: &File, queue: &mut Virtqueue) -> Result<Option<usize>, Fault> {
         let mut overflow = std::mem::take(&mut self.overflow);
-        if self.capacity < LARGEST_FRAME && overflow.is_empty() {
-            overflow = vec![0; LARGEST_FRAME];
-        }
+        let chains = if self.short_frames < SHORT_RUN {
+            self.chains.len()
+        } else {
+            1
+        };
         let read = {
-            let (spare, mut buffers) = (Buffers::from(overflow.as_mut_slice()), self.buffers());
+            let mut buffers = self.buffers(chains);
+            let room = buffers.len();
+            if room < LARGEST_FRAME && overflow.is_empty() {
+                overflow = vec![0; LARGEST_FRAME];
+            }
+            let spare = Buffers::from(overflow.as_mut_slice());
             buffers.extend(&spare);
             let read = buffers.fill_from(tap, None, 0);
-            read.map(|len| (len, (len > self.capacity).then(|| buffers.to_vec(len))))
+            read.map(|len| (len, (len > room).then(|| buffers.to_vec(len))))
         };
         self.overflow = overflow;
+        if let Ok((len, _)) = read {
+            let is_short = len <= self.chains[0].writable.len();
+            self.short_frames = if is_short { self.short_frames + 1 } else { 0 };
+        }
         match read {
             Ok((len, None)) => self.deliver(len, queue).map(|()| Some(len)),
             Ok((len, frame)) => {
@@ -104,10 +118,11 @@ impl Receiver {
         Ok(false)
     }
 
-    fn buffers(&self) -> Buffers<'_> {
+    fn buffers(&self, chains: usize) -> Buffers<'_> {
         let mut all = Buffers::default();
         self.chains
             .iter()
+            .take(chains)
             .for_each(|chain| all.extend(&chain.writable));
         all
     }

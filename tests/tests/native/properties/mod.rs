@@ -1,9 +1,13 @@
 //! Seeded properties of the devices, driven without a guest.
 
+mod net;
 mod restore;
 mod vsock;
 
+use std::fs::File;
+
 use husk_rig::Wiring;
+use husk_tests::Netns;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -19,4 +23,12 @@ fn seeded(cases: u32) -> ProptestConfig {
 
 fn wiring() -> impl Strategy<Value = Wiring> {
     prop_oneof![Just(Wiring::Mmio), Just(Wiring::Pci)]
+}
+
+fn tap(netns: &Netns, name: &str) -> File {
+    netns.enter(|| {
+        let tun = File::options().read(true).write(true).open("/dev/net/tun");
+        tun.and_then(|tun| devices::attach_tap(&tun, name, false).map(|()| tun))
+            .unwrap()
+    })
 }

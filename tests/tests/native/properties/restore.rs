@@ -1,6 +1,5 @@
 //! Devices that are saved and restored at any moment.
 
-use std::fs::File;
 use std::os::unix::fs::FileExt;
 
 use arbitrary::Unstructured;
@@ -9,7 +8,7 @@ use husk_tests::{Netns, random_bytes, wait_for};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
-use super::{seeded, wiring};
+use super::{seeded, tap, wiring};
 
 /// Small numbers are the ones that mean something to a device.
 fn step() -> impl Strategy<Value = Step> {
@@ -25,14 +24,10 @@ fn step() -> impl Strategy<Value = Step> {
 }
 
 fn every_device(netns: &Netns) -> [(&'static str, Recipe); 8] {
-    let tap = netns.enter(|| {
-        let tun = File::options().read(true).write(true).open("/dev/net/tun");
-        tun.and_then(|tun| devices::attach_tap(&tun, "", false).map(|()| tun))
-    });
     let disk = catalog::file_with(&[0; 1 << 16]);
     [
         ("block", catalog::block(disk, spec::Drive::default())),
-        ("net", catalog::net(tap.unwrap(), None)),
+        ("net", catalog::net(tap(netns, ""), None)),
         ("vsock", catalog::vsock(catalog::listener()).0),
         ("console", catalog::console(catalog::listener())),
         ("rng", catalog::rng()),
