@@ -130,7 +130,7 @@ fn run(args: Args) -> Result<Exit, Exit> {
                 api.flush_metrics_regularly();
                 api.agent.await_knocks(&api.vm);
                 if boots_at_once {
-                    sys::release_start_up_code();
+                    resident::release_start_up_memory();
                 }
                 listener
                     .into_iter()
@@ -149,7 +149,7 @@ fn run(args: Args) -> Result<Exit, Exit> {
             .map_err(bad_configuration)?;
     }
     if open.send(()).is_err() {
-        sys::release_start_up_code();
+        resident::release_start_up_memory();
     }
     if !boots_at_once {
         control.host().head_start()();

@@ -2,20 +2,20 @@
 
 use std::sync::Arc;
 
+use resident::release_start_up_memory;
 use serde_json::Value;
 use spec::*;
 use vmm::{Control, Exit, MmdsError, MmdsStore, lock};
 
 use super::{Api, addressed};
 use crate::http::{Outcome, Refusal, Request, Response};
-use crate::sys::release_start_up_code;
 
 pub fn act(api: &Arc<Api>, request: &mut Request<'_>) -> Outcome {
     let Action { action_type } = request.json()?;
     match action_type {
         ActionType::InstanceStart => api
             .command(Control::start)
-            .inspect(|_| release_start_up_code()),
+            .inspect(|_| release_start_up_memory()),
         ActionType::FlushMetrics => {
             api.flush_metrics();
             Ok(Response::DONE)
@@ -102,5 +102,5 @@ pub fn create_snapshot(api: &Arc<Api>, request: &mut Request<'_>) -> Outcome {
 pub fn load_snapshot(api: &Arc<Api>, request: &mut Request<'_>) -> Outcome {
     let wanted = request.json()?;
     api.command(move |control| control.load_snapshot(&wanted))
-        .inspect(|_| release_start_up_code())
+        .inspect(|_| release_start_up_memory())
 }

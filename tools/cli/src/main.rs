@@ -8,7 +8,6 @@ mod session;
 mod shutdown;
 mod snapshot;
 mod stdio;
-mod sys;
 mod terminal;
 mod units;
 

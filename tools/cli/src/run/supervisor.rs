@@ -20,8 +20,8 @@ use super::signals;
 use crate::api::Api;
 use crate::registry::Vm;
 use crate::session::{self, Remote, Session};
+use crate::shutdown;
 use crate::terminal::{self, complain};
-use crate::{shutdown, sys};
 
 /// How long a VMM may take to flush its disks and end, before it is killed.
 const FLUSH: Duration = Duration::from_secs(30);
@@ -148,7 +148,7 @@ impl Supervisor {
                 .ok();
         }
         inbox.recv_timeout(SETTLED).ok().or_else(|| {
-            sys::release_unused_memory();
+            resident::release_start_up_memory();
             inbox.recv().ok()
         })
     }
