@@ -14,7 +14,7 @@ use std::thread;
 use std::time::Duration;
 
 use husk_vmm::{agent, http};
-use spec::{ExitReason, VmConfig};
+use spec::{ExitReason, ParseError};
 use vmm::seccomp::{Filter, Seccomp};
 use vmm::{Control, Error, Exit, Host};
 
@@ -62,13 +62,13 @@ fn run(args: Args) -> Result<Exit, Exit> {
     let config = args
         .config_file
         .as_deref()
-        .map(read_json::<VmConfig>)
+        .map(|path| read_json(path, spec::parse_config))
         .transpose()
         .map_err(bad_configuration)?;
     let metadata = args
         .metadata
         .as_deref()
-        .map(read_json)
+        .map(|path| read_json(path, spec::parse))
         .transpose()
         .map_err(bad_configuration)?;
 
@@ -177,7 +177,7 @@ fn adopt_descriptors(args: &Args) -> vmm::Result<Host> {
     Ok(host)
 }
 
-fn read_json<T: serde::de::DeserializeOwned>(path: &str) -> vmm::Result<T> {
+fn read_json<T>(path: &str, parse: fn(&[u8]) -> Result<T, ParseError>) -> vmm::Result<T> {
     let named = |error: &dyn std::fmt::Display| Error::new(format_args!("{path:?}: {error}"));
     let mut text = Vec::with_capacity(4096);
     File::open(path)
@@ -186,5 +186,5 @@ fn read_json<T: serde::de::DeserializeOwned>(path: &str) -> vmm::Result<T> {
     if text.len() as u64 > MAX_FILE_LEN {
         return Err(named(&"it is larger than 16 MiB"));
     }
-    spec::parse(&text).map_err(|error| named(&error))
+    parse(&text).map_err(|error| named(&error))
 }

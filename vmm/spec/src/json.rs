@@ -1,6 +1,13 @@
 //! The one place where users' JSON is read.
 
+use std::collections::BTreeMap;
+
 use serde::de::DeserializeOwned;
+use serde_json::value::RawValue;
+
+use crate::VmConfig;
+
+const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 
 /// JSON that does not fit, with the field, line and column.
 #[derive(Debug, thiserror::Error)]
@@ -12,7 +19,7 @@ pub fn parse<T: DeserializeOwned>(text: &[u8]) -> Result<T, ParseError> {
     if let [0xff, 0xfe, ..] | [0xfe, 0xff, ..] = text {
         return Err(ParseError("the text is UTF-16; save it as UTF-8".into()));
     }
-    let text = text.strip_prefix(b"\xef\xbb\xbf").unwrap_or(text);
+    let text = text.strip_prefix(BYTE_ORDER_MARK).unwrap_or(text);
     let mut reader = serde_json::Deserializer::from_slice(text);
     let value = serde_path_to_error::deserialize(&mut reader).map_err(|error| {
         ParseError(match error.path().to_string().as_str() {
@@ -26,10 +33,43 @@ pub fn parse<T: DeserializeOwned>(text: &[u8]) -> Result<T, ParseError> {
     Ok(value)
 }
 
+/// Reads a config file and validates it, so that a value which cannot be used gets its line too.
+pub fn parse_config(text: &[u8]) -> Result<VmConfig, ParseError> {
+    let config: VmConfig = parse(text)?;
+    config.validate().map_err(|invalid| {
+        let line = line_of(text, &invalid.field);
+        ParseError(format!("{invalid}, at line {line}"))
+    })?;
+    Ok(config)
+}
+
+/// Of the value at a path such as `drives[0].drive_id`, or of the nearest one around it.
+fn line_of(text: &[u8], path: &str) -> usize {
+    fn child<'a>(parent: &'a [u8], name: &str) -> Option<&'a RawValue> {
+        match name.parse::<usize>() {
+            Ok(index) => serde_json::from_slice::<Vec<_>>(parent)
+                .ok()?
+                .get(index)
+                .copied(),
+            Err(_) => serde_json::from_slice::<BTreeMap<String, _>>(parent)
+                .ok()?
+                .remove(name),
+        }
+    }
+    let mut value = text.strip_prefix(BYTE_ORDER_MARK).unwrap_or(text);
+    for name in path.split(['.', '[', ']']).filter(|name| !name.is_empty()) {
+        let Some(found) = child(value, name) else {
+            break;
+        };
+        value = found.get().as_bytes();
+    }
+    let before = &text[..value.as_ptr().addr() - text.as_ptr().addr()];
+    before.split(|byte| *byte == b'\n').count()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::VmConfig;
 
     #[test]
     fn a_byte_order_mark_and_crlf_change_nothing() {
@@ -58,5 +98,25 @@ mod tests {
         let message = parse::<VmConfig>(text).unwrap_err().to_string();
         assert!(message.starts_with("drives[0].drive_id: "), "{message}");
         assert!(message.contains("line 2"), "{message}");
+    }
+
+    #[test]
+    fn a_value_that_cannot_be_used_gets_its_field_and_line() {
+        let drives = |second: &str| {
+            let first = r#""drive_id": "a", "is_root_device": false, "path_on_host": "a""#;
+            let text = format!(
+                "\u{feff}{{\"drives\": [{{{first}}},\r\n{{\"is_root_device\": false,\r\n{second}}}]}}"
+            );
+            parse_config(text.as_bytes()).unwrap_err().to_string()
+        };
+        assert_eq!(
+            drives(r#""drive_id": "a", "path_on_host": "b""#),
+            r#"drives[1].drive_id: "a" is used twice, at line 3"#
+        );
+        let lacking = drives(r#""drive_id": "b""#);
+        assert!(
+            lacking.starts_with("drives[1].") && lacking.ends_with("line 2"),
+            "{lacking}"
+        );
     }
 }

@@ -16,7 +16,7 @@ mod vm;
 pub use cpu::*;
 pub use device::*;
 pub use drive::*;
-pub use json::{ParseError, parse};
+pub use json::{ParseError, parse, parse_config};
 pub use machine::*;
 pub use request::*;
 pub use status::*;

@@ -13,7 +13,7 @@ libfuzzer_sys::fuzz_target!(|text: &[u8]| {
         // Snapshots and `GET /vm/config` rely on this.
         let written = serde_json::to_vec(&config).unwrap();
         assert_eq!(parse::<VmConfig>(&written).unwrap(), config);
-        if config.validate().is_ok() {
+        if parse_config(text).is_ok() {
             vmm::fuzzing::lay_out(&config);
         }
     }

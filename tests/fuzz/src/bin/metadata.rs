@@ -73,7 +73,11 @@ impl Segment {
         let len = payload.len() as u32 + u32::from(header.syn) + u32::from(header.fin);
         *sequence = header.sequence_number.wrapping_add(len);
         let mut frame = Vec::new();
-        let source = if self.is_stranger { [10, 0, 0, 3] } else { GUEST };
+        let source = if self.is_stranger {
+            [10, 0, 0, 3]
+        } else {
+            GUEST
+        };
         let builder = PacketBuilder::ethernet2(GUEST_MAC, [0xff; 6]).ipv4(source, SERVICE, 64);
         let _ = builder.tcp_header(header).write(&mut frame, &payload);
         edit(&mut frame, &self.frame_edits);
