@@ -114,7 +114,8 @@ fn run(args: Args) -> Result<Exit, Exit> {
         || config
             .as_ref()
             .is_some_and(|config| config.metrics.is_some());
-    if listener.is_some() || has_metrics {
+    let has_api_thread = listener.is_some() || has_metrics;
+    if has_api_thread {
         let (api, server) = (api.clone(), server.clone());
         let head_start = boots_at_once.then(|| control.host().head_start());
         let serve = move || {
@@ -129,6 +130,7 @@ fn run(args: Args) -> Result<Exit, Exit> {
             if boots_at_once || opened.recv().is_ok() {
                 api.flush_metrics_regularly();
                 api.agent.await_knocks(&api.vm);
+                // This thread is the last to settle.
                 if boots_at_once {
                     resident::release_start_up_memory();
                 }
@@ -143,16 +145,16 @@ fn run(args: Args) -> Result<Exit, Exit> {
             .map_err(|error| failure(error.into()))?;
     }
     seccomp.confine(Filter::Control).map_err(failure)?;
-    if let Some(config) = config {
-        api.replace_config(&mut control, config)
+    match config {
+        Some(config) => api
+            .replace_config(&mut control, config)
             .and_then(|()| control.start())
-            .map_err(bad_configuration)?;
+            .map_err(bad_configuration)?,
+        None => control.host().head_start()(),
     }
-    if open.send(()).is_err() {
+    let _ = open.send(());
+    if !has_api_thread {
         resident::release_start_up_memory();
-    }
-    if !boots_at_once {
-        control.host().head_start()();
     }
 
     let exit = control.run();

@@ -1,7 +1,8 @@
 //! Creates, saves and restores vCPUs.
 
-use std::sync::OnceLock;
+use std::sync::Mutex;
 
+use devices::lock;
 use kvm_bindings::*;
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 use serde::{Deserialize, Serialize};
@@ -41,13 +42,17 @@ pub struct Cpus {
 }
 
 /// Asked once in a process: in a nested host each of the many leaves costs an exit.
-pub fn supported_cpuid(kvm: &Kvm) -> Result<&'static [kvm_cpuid_entry2]> {
-    static LEAVES: OnceLock<std::result::Result<CpuId, kvm_ioctls::Error>> = OnceLock::new();
-    let leaves = LEAVES.get_or_init(|| kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES));
-    Ok(leaves
-        .as_ref()
-        .context("KVM_GET_SUPPORTED_CPUID")?
-        .as_slice())
+pub fn supported_cpuid(kvm: &Kvm) -> Result<Vec<kvm_cpuid_entry2>> {
+    static LEAVES: Mutex<Vec<kvm_cpuid_entry2>> = Mutex::new(Vec::new());
+    let mut leaves = lock(&LEAVES);
+    if leaves.is_empty() {
+        let supported = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES);
+        *leaves = supported
+            .context("KVM_GET_SUPPORTED_CPUID")?
+            .as_slice()
+            .into();
+    }
+    Ok(leaves.clone())
 }
 
 impl Cpus {
@@ -69,7 +74,7 @@ impl Cpus {
                 "cpu-config: this host lacks KVM capability {name}"
             );
         }
-        let mut common = cpuid::common(supported_cpuid(kvm)?);
+        let mut common = cpuid::common(&supported_cpuid(kvm)?);
         cpuid::apply_template(&mut common, &template)?;
         let topology = Topology::new(&config.machine);
         let cpuid = topology
