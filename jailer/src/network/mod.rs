@@ -214,14 +214,7 @@ impl Network {
             let mut divert = || {
                 let name = device_name("dhcp", link.index);
                 self.responder_taps.push(tap::create_plain(&name)?);
-                let responder = raise(
-                    routing,
-                    &name,
-                    LinkChange {
-                        arp: Some(false),
-                        ..LinkChange::default()
-                    },
-                )?;
+                let responder = raise(routing, &name, without_arp())?;
                 tc::divert_questions(routing, tap.index, responder.index, &settings)
             };
             divert().step(format_args!(
@@ -255,6 +248,13 @@ fn find_link(routing: &mut Routing, name: &str) -> io::Result<Option<Link>> {
     Ok(routing.links()?.into_iter().find(|link| link.name == name))
 }
 
+fn without_arp() -> LinkChange {
+    LinkChange {
+        arp: Some(false),
+        ..LinkChange::default()
+    }
+}
+
 /// Brings up one of our own links, which is to send nothing of its own accord.
 fn raise(routing: &mut Routing, name: &str, change: LinkChange) -> io::Result<Link> {
     let link = find_link(routing, name)?.ok_or(io::ErrorKind::NotFound)?;
@@ -278,14 +278,7 @@ fn bridge(routing: &mut Routing, pod: &Link, tap: u32) -> io::Result<()> {
     let name = device_name("br", pod.index);
     routing.add_bridge(&name, BRIDGE_MAC)?;
     // With ARP on, the pod would defend the address that the guest is about to take.
-    let bridge = raise(
-        routing,
-        &name,
-        LinkChange {
-            arp: Some(false),
-            ..LinkChange::default()
-        },
-    )?;
+    let bridge = raise(routing, &name, without_arp())?;
     for port in [pod.index, tap] {
         routing.change_link(
             port,

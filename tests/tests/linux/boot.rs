@@ -172,3 +172,21 @@ fn debians_kernel_on_pci() {
 fn debians_kernel_on_mmio() {
     debians_kernel_finds_its_devices(Transport::Mmio, "stock-kernel/vmlinux");
 }
+
+#[test]
+fn the_root_can_be_a_partition() {
+    let mut vmm = Vmm::spawn();
+    shell(&format!(
+        "cd {}; (head -c 1M /dev/zero; cat {}) >disk
+        printf 'label-id: 0x0badcafe\\nstart=2048\\n' | sfdisk -q disk",
+        vmm.folder.display(),
+        fixture("busybox/root.ext4").display()
+    ));
+    vmm.add_drive(
+        "root",
+        "disk",
+        json!({"is_root_device": true, "partuuid": "0badcafe-01"}),
+    );
+    vmm.boot_kernel(&fixture("small-kernel/vmlinux"), None, "");
+    assert_eq!(vmm.shell("ls /sys/fs/ext4 | grep vd"), "vda1");
+}

@@ -247,26 +247,17 @@ fn named_ports_half_closed_streams_and_an_unread_console() {
 
 #[test]
 fn a_block_device_and_a_read_only_disk() {
-    struct LoopDevice(String);
-    impl Drop for LoopDevice {
-        fn drop(&mut self) {
-            let _ = Command::new("losetup").args(["--detach", &self.0]).status();
-        }
-    }
     let mut vmm = Vmm::spawn();
     let content = random_bytes(3, 4 * MIB);
     vmm.write("sealed", &content);
     vmm.write("backing", &vec![0; 4 * MIB]);
-    shell("test -e /dev/loop-control || modprobe loop");
-    let device = LoopDevice(run(Command::new("losetup")
-        .args(["--find", "--show"])
-        .arg(vmm.path("backing"))));
+    let device = LoopDevice::new(&vmm.path("backing"), 512);
     vmm.add_drive(
         "sealed",
         "sealed",
         json!({"is_read_only": true, "serial": "SN-1"}),
     );
-    vmm.add_drive("device", &device.0, json!({"cache_type": "Writeback"}));
+    vmm.add_drive("device", &device.path, json!({"cache_type": "Writeback"}));
     vmm.boot_linux("");
     assert_eq!(
         vmm.shell(
@@ -277,4 +268,78 @@ fn a_block_device_and_a_read_only_disk() {
     vmm.shell("dd if=/dev/vdb of=/dev/vdc bs=1M conv=fsync 2>/dev/null");
     // Only a flush takes the data from the device's cache to the file behind it.
     assert!(fs::read(vmm.path("backing")).unwrap() == content);
+}
+
+#[test]
+fn several_queues_discard_and_direct_io_on_large_sectors() {
+    let netns = Netns::new();
+    netns.shell("ip tuntap add tap0 mode tap multi_queue; ip link set tap0 up; ip address add 10.0.0.1/24 dev tap0");
+    let mut vmm = Launch::new(Transport::Pci).netns(&netns).spawn();
+    let (folder, mut expected) = (vmm.folder.display().to_string(), random_bytes(1, 1 << 20));
+    vmm.write("device", &expected);
+    shell(&format!("qemu-img create -f qcow2 {folder}/image 4M"));
+    let device = LoopDevice::new(&vmm.path("device"), 4096);
+    vmm.api.put(
+        "/machine-config",
+        json!({"vcpu_count": 2, "mem_size_mib": 128}),
+    );
+    vmm.add_drive(
+        "image",
+        "image",
+        json!({"format": "qcow2", "num_queues": 2}),
+    );
+    vmm.add_drive(
+        "device",
+        &device.path,
+        json!({"direct": true, "cache_type": "Writeback"}),
+    );
+    vmm.api.put(
+        "/network-interfaces/eth0",
+        json!({"iface_id": "eth0", "host_dev_name": "tap0", "num_queue_pairs": 2}),
+    );
+    vmm.boot_linux("");
+
+    // Each processor has its own queue, and writes every other 16 KiB, so both meet in every cluster.
+    vmm.shell(
+        "for cpu in 0 1; do (for block in $(seq $cpu 2 31); do
+           taskset $((cpu + 1)) dd if=/dev/vdc of=/dev/vdb bs=16k skip=$block seek=$block count=1 iflag=direct oflag=direct
+         done 2>/dev/null) & done; wait
+         blkdiscard -o 65536 -l 131072 /dev/vdb
+         dd if=/dev/zero of=/dev/vdc bs=512 seek=7 count=3 oflag=direct 2>/dev/null",
+    );
+    assert_eq!(
+        vmm.shell("cat /sys/block/vdc/queue/logical_block_size"),
+        "512"
+    );
+    vmm.shell("ip address add 10.0.0.2/24 dev eth0; ip link set eth0 up; for cpu in 1 2; do taskset $cpu ping -c 1 -W 60 10.0.0.1; done");
+    let metrics = vmm.api.request("GET", "/metrics", Value::Null).body;
+    for (device, queue) in [
+        ("block:image", 0),
+        ("block:image", 1),
+        ("net:eth0", 1),
+        ("net:eth0", 3),
+    ] {
+        let prefix = format!(
+            "husk_queue_requests_total{{vm=\"anonymous-instance\",device=\"{device}\",queue=\"{queue}\"}} "
+        );
+        assert_ne!(
+            metrics
+                .lines()
+                .find_map(|line| line.strip_prefix(&prefix))
+                .unwrap(),
+            "0",
+            "{device} {queue}"
+        );
+    }
+    vmm.process.send("poweroff\n");
+    assert_eq!(vmm.process.exit_code(), 0);
+
+    let mut image = expected[..512 << 10].to_vec();
+    image[64 << 10..192 << 10].fill(0);
+    vmm.write("expected", &image);
+    shell(&format!(
+        "cd {folder}; qemu-img check image; qemu-img compare image expected"
+    ));
+    expected[7 * 512..10 * 512].fill(0);
+    assert!(fs::read(vmm.path("device")).unwrap() == expected);
 }

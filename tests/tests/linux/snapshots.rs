@@ -24,7 +24,7 @@ for loop in disk net; do
   goal=$(($(wc -l </tmp/$loop) + 2)); while [ $(wc -l </tmp/$loop) -lt $goal ]; do sleep 0.2; done
 done; cat /tmp/bad 2>/dev/null || true";
 
-fn survives_restores(transport: Transport, restores: usize, gap: Duration) {
+fn survives_restores(transport: Transport, vhost_net: bool, restores: usize, gap: Duration) {
     let (folder, netns) = (scratch(), Netns::new());
     let path = |name: &str| folder.path().join(name).to_str().unwrap().to_owned();
     netns.add_tap("tap0", "10.0.0.1/24");
@@ -54,7 +54,7 @@ fn survives_restores(transport: Transport, restores: usize, gap: Duration) {
     );
     vmm.api.put(
         "/network-interfaces/eth0",
-        json!({"iface_id": "eth0", "host_dev_name": "tap0", "guest_mac": "06:00:00:00:00:02"}),
+        json!({"iface_id": "eth0", "host_dev_name": "tap0", "guest_mac": "06:00:00:00:00:02", "vhost_net": vhost_net}),
     );
     vmm.api
         .put("/vsock", json!({"guest_cid": 3, "uds_path": "v.sock"}));
@@ -116,10 +116,15 @@ fn survives_restores(transport: Transport, restores: usize, gap: Duration) {
 
 #[test]
 fn twenty_restores_and_a_minutes_gap_on_pci() {
-    survives_restores(Transport::Pci, 20, Duration::from_secs(60));
+    survives_restores(Transport::Pci, false, 20, Duration::from_secs(60));
 }
 
 #[test]
 fn restores_on_mmio() {
-    survives_restores(Transport::Mmio, 3, Duration::ZERO);
+    survives_restores(Transport::Mmio, false, 3, Duration::ZERO);
+}
+
+#[test]
+fn restores_with_vhost_net() {
+    survives_restores(Transport::Pci, true, 2, Duration::ZERO);
 }

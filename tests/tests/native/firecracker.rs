@@ -168,6 +168,21 @@ fn an_interfaces_rate_limit_holds_frames_until_it_is_lifted() {
 }
 
 #[test]
+fn the_rngs_rate_limit_holds_requests() {
+    let mut vmm = Vmm::spawn();
+    let limiter = json!({"ops": {"size": 1, "refill_time": 3_600_000}});
+    vmm.api.put("/entropy", json!({"rate_limiter": limiter}));
+    vmm.boot_guest("rng:4 rng:4");
+    vmm.result("rng");
+    for state in ["Paused", "Resumed"].repeat(20) {
+        vmm.api.patch("/vm", json!({"state": state}));
+    }
+    vmm.api.action("PowerOff");
+    assert_eq!(vmm.process.exit_code(), 4);
+    assert_eq!(vmm.process.stdout.finish().matches("rng: ").count(), 1);
+}
+
+#[test]
 fn guest_memory_can_be_in_transparent_huge_pages() {
     let mut vmm = Vmm::spawn();
     vmm.api
