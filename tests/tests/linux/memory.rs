@@ -44,5 +44,3 @@ fn freed_memory_leaves_the_vmm_and_plugged_memory_reaches_the_guest() {
     }
     assert!(resident(&vmm) < full + 16 * MIB);
 }
-
-/// A loop device with 4 KiB sectors, until it is dropped.
