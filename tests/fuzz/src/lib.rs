@@ -11,6 +11,12 @@ use arbitrary::Arbitrary;
 
 pub const GUEST_MAC: [u8; 6] = [6, 0, 0, 0, 0, 2];
 
+/// Rust's own `main` does this in the VMM, but a target has libFuzzer's.
+pub fn ignore_sigpipe() {
+    // SAFETY: No handler is involved.
+    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
+}
+
 /// A tap, and a socket whose datagrams come out of it.
 pub static TAP: LazyLock<(File, UdpSocket)> = LazyLock::new(|| {
     let interfaces = fs::read_to_string("/proc/net/dev").unwrap();

@@ -78,6 +78,10 @@ pub fn load(host: &Host, request: &SnapshotLoad) -> Result<(VmConfig, bool, Rest
         spec::parse(snapshot.config.as_bytes()).context("the saved configuration")?;
     apply_overrides(&mut config, request)?;
     config.validate()?;
+    ensure!(
+        snapshot.machine.layout.suits(&config),
+        "the snapshot is damaged: its memory is not laid out as its configuration says"
+    );
     let memory = MemorySource::open(host, request)?;
     Ok((
         config,

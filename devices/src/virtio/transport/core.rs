@@ -110,7 +110,9 @@ impl Core {
                 "it lacks queues or features that the saved guest uses",
             ));
         }
-        *lock(&parts.link.failure) = state.failure.take();
+        // Only the reset of a started device clears a failure.
+        let has_started = state.status & VIRTIO_CONFIG_S_DRIVER_OK != 0;
+        *lock(&parts.link.failure) = state.failure.take().filter(|_| has_started);
         parts.link.notifier.get_or_init(|| notifier.clone());
         Ok(Self {
             kicks: state

@@ -40,7 +40,7 @@ impl Guest for Recorded {
     fn emit(&self, _: spec::EventKind) {}
 }
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+libfuzzer_sys::fuzz_target!(init: husk_fuzz::ignore_sigpipe(), |bytes: &[u8]| {
     let Some((call, rest)) = bytes.split_first() else {
         return;
     };

@@ -19,7 +19,7 @@ enum Move {
     Flood { queue: u8 },
 }
 
-libfuzzer_sys::fuzz_target!(|input: (Wiring, Vec<Move>)| {
+libfuzzer_sys::fuzz_target!(init: husk_fuzz::ignore_sigpipe(), |input: (Wiring, Vec<Move>)| {
     let ((wiring, moves), listener) = (input, catalog::listener());
     let mut rig = Rig::new(wiring, catalog::console(listener.try_clone().unwrap()));
     let mut streams = Streams::default();

@@ -35,7 +35,7 @@ static ADDRESS: LazyLock<SocketAddr> = LazyLock::new(|| {
     address
 });
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+libfuzzer_sys::fuzz_target!(init: husk_fuzz::ignore_sigpipe(), |bytes: &[u8]| {
     let mut stream = UnixStream::connect_addr(&ADDRESS).unwrap();
     // The server may hang up at any point.
     let _ = stream.write_all(bytes);

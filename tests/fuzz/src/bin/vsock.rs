@@ -25,7 +25,7 @@ enum Move {
     },
 }
 
-libfuzzer_sys::fuzz_target!(|input: (Wiring, Vec<Move>)| {
+libfuzzer_sys::fuzz_target!(init: husk_fuzz::ignore_sigpipe(), |input: (Wiring, Vec<Move>)| {
     let ((wiring, moves), listener) = (input, catalog::listener());
     let (recipe, accepted) = catalog::vsock(listener.try_clone().unwrap());
     let (mut rig, mut streams, mut last) = (Rig::new(wiring, recipe), Streams::default(), [0; 2]);

@@ -3,8 +3,8 @@
 use std::os::unix::fs::FileExt;
 
 use arbitrary::Unstructured;
-use husk_rig::{Part, Recipe, Rig, Step, catalog};
-use husk_tests::{Netns, random_bytes, wait_for};
+use husk_rig::{Part, Recipe, Rig, Step, Wiring, catalog};
+use husk_tests::{Netns, random_bytes, wait_for, wait_until};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
@@ -51,6 +51,23 @@ fn save_then_restore_changes_nothing() {
             prop_assert!(rig.appearance() == appearance, "what the driver sees of {}", name);
         }
     });
+}
+
+#[test]
+fn a_reset_mends_a_device_that_was_saved_as_failed_before_it_started() {
+    let mut rig = Rig::new(Wiring::Mmio, catalog::rng());
+    rig.apply(&Step::Announce {
+        queue: 0,
+        head: 200,
+    });
+    wait_until("the device to fail", || rig.needs_reset());
+    // The transport's kind comes first, and then its status.
+    let mut saved = rig.save();
+    assert_eq!(std::mem::take(&mut saved[1]), 0x0f);
+    rig.restore(&saved).unwrap();
+    rig.resume();
+    rig.initialise(u64::MAX);
+    assert!(!rig.needs_reset());
 }
 
 const SECTORS: usize = 64;

@@ -120,6 +120,14 @@ impl Layout {
         }
     }
 
+    /// Whether a saved layout is one that a boot of `config` can have made.
+    pub fn suits(&self, config: &spec::VmConfig) -> bool {
+        let room = KVM_PAGES.end..HOLE.end;
+        let firmware_start = self.firmware.as_ref().map(|firmware| firmware.start);
+        firmware_start.is_none_or(|start| room.contains(&start))
+            && *self == Self::new(config, firmware_start.map(|start| HOLE.end - start))
+    }
+
     /// All guest memory by address, which is its order in a snapshot's memory file.
     pub fn regions(&self) -> Vec<Range<u64>> {
         let mut regions: Vec<_> = self
@@ -176,5 +184,23 @@ mod tests {
             [0..3 * GIB, 0xfffe_0000..4 * GIB, 4 * GIB..4 * GIB + MIB]
         );
         assert_eq!(layout.files_start, 5 * GIB);
+    }
+
+    #[test]
+    fn a_saved_layout_that_was_edited_does_not_suit() {
+        let config = spec::VmConfig::default();
+        let layout = Layout::new(&config, Some(0x2_0000));
+        assert!(layout.suits(&config));
+        let edits: [fn(&mut Layout); 4] = [
+            |layout| layout.ram.clear(),
+            |layout| layout.ram[0].start = u64::MAX,
+            |layout| layout.firmware = Some(5 * GIB..6 * GIB),
+            |layout| layout.tables.end = 0,
+        ];
+        for edit in edits {
+            let mut edited = layout.clone();
+            edit(&mut edited);
+            assert!(!edited.suits(&config), "{edited:?}");
+        }
     }
 }
