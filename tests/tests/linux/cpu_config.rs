@@ -19,3 +19,17 @@ fn a_cpu_template_changes_what_the_guest_sees() {
     vmm.boot_guest("cpuid:0x40000000:0");
     assert_eq!(vmm.result("cpuid").split(' ').nth(1), Some("4855534b"));
 }
+
+#[test]
+fn a_cpu_template_changes_a_model_specific_register() {
+    const MICROCODE_REVISION: &str = "0x8b";
+    let mut vmm = Launch::default().spawn();
+    // AMD keeps the revision in the lower half, and Intel in the upper.
+    let bitmap = format!("0b{0:032b}{0:032b}", 0x4855_534b);
+    vmm.api.put(
+        "/cpu-config",
+        json!({"msr_modifiers": [{"addr": MICROCODE_REVISION, "bitmap": bitmap}]}),
+    );
+    vmm.boot_linux("");
+    assert_contains(&vmm.shell("grep microcode /proc/cpuinfo"), "0x4855534b");
+}

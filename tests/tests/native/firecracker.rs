@@ -183,6 +183,21 @@ fn the_rngs_rate_limit_holds_requests() {
 }
 
 #[test]
+fn the_serial_ports_rate_limit_drops_what_is_over_it() {
+    let mut vmm = Vmm::spawn();
+    let limiter = json!({"size": 2000, "refill_time": 3_600_000});
+    vmm.api.put(
+        "/serial",
+        json!({"serial_out_path": "serial", "rate_limiter": limiter}),
+    );
+    vmm.boot_guest("serial-flood:8");
+    assert_eq!(vmm.process.exit_code(), 0);
+    // The bucket gains a byte every 1.8 seconds.
+    let len = fs::read(vmm.path("serial")).unwrap().len();
+    assert!((2000..3000).contains(&len), "{len} bytes came out");
+}
+
+#[test]
 fn guest_memory_can_be_in_transparent_huge_pages() {
     let mut vmm = Vmm::spawn();
     vmm.api

@@ -1,4 +1,6 @@
 //! A Debian cloud image with nothing of Husk's in it, from compressed qcow2, in a pod.
+//!
+//! Its seed is a ConfigDrive. The cluster test boots the same image with NoCloud.
 
 use husk_tests::*;
 use rustix::process::Signal;
@@ -25,7 +27,7 @@ fn it_boots_runs_its_user_data_takes_ssh_and_shuts_down() {
     netns.shell("ip link set eth0 up; ip address add 10.9.0.7/24 dev eth0; ip route add default via 10.9.0.1");
     let mut command = husk.command(
         "exec husk run --disk debian.qcow2,size=8G --memory 512M --user-data cloud.yaml --ssh-key key.pub \
-         --hostname web --serial-number S-1 --grace-period 10m");
+         --seed configdrive --hostname web --serial-number S-1 --grace-period 10m");
     let mut pod = Pod::run(netns, command.env("KUBERNETES_SERVICE_HOST", "10.9.0.1"));
     pod.process.stdout.expect("GRUB");
 
