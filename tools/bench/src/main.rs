@@ -69,10 +69,15 @@ impl Bench {
             return;
         }
         let mut row = Row::new(name, unit, better);
-        for peer in (0..self.options.rounds * repeats).flat_map(|_| &self.peers) {
-            if let Some(sample) = run(peer) {
-                row.add(peer.name(), sample);
+        let mut order = Vec::from_iter(&self.peers);
+        for _ in 0..self.options.rounds * repeats {
+            for peer in &order {
+                if let Some(sample) = run(peer) {
+                    row.add(peer.name(), sample);
+                }
             }
+            // Otherwise each would always inherit the same peer's leavings in the caches.
+            order.reverse();
         }
         eprintln!("{}", row.summary());
         self.rows.push(row);

@@ -16,6 +16,7 @@ use crate::{Bench, Sample};
 
 /// The bare-metal guest's first two bytes. One alone could be a VMM's own.
 const FIRST_OUTPUT: &str = "gu";
+const INIT_OUTPUT: &str = "INIT";
 
 /// A folder with a small disk in it, named `disk`.
 pub fn folder_with_disk() -> TempDir {
@@ -62,7 +63,9 @@ pub fn linux(bench: &mut Bench) {
         let folder = scratch();
         fs::copy(fixture("busybox/root.ext4"), folder.path().join("disk")).unwrap();
         let tuning = "i8042.noaux i8042.nomux i8042.dumbkbd swiotlb=noforce";
-        let command_line = format!("console=ttyS0 quiet root=/dev/vda ro {tuning}");
+        // Linux hands init the words that it does not know.
+        let init = format!("init=/bin/echo {INIT_OUTPUT}");
+        let command_line = format!("console=ttyS0 quiet root=/dev/vda ro {tuning} {init}");
         let guest = Guest {
             kernel: fixture("small-kernel/vmlinux"),
             command_line,
@@ -70,7 +73,7 @@ pub fn linux(bench: &mut Bench) {
         };
         let mut command = peer.unless_variant()?.command(&guest, folder.path());
         Some(Sample(
-            Running::spawn(&mut command).milliseconds_until("guest: ready"),
+            Running::spawn(&mut command).milliseconds_until(INIT_OUTPUT),
             None,
         ))
     });
