@@ -94,8 +94,17 @@ impl Peer {
             .filter(|peer| matches!(peer.kind, Kind::Husk | Kind::Firecracker { .. }))
     }
 
+    /// The flags that serve `api.sock`.
+    pub fn api_flags(&self) -> &'static [&'static str] {
+        match self.kind {
+            // Its log shares standard output with the guest, and would cut the guest's words in two.
+            Kind::Firecracker { .. } => &["--api-sock", "api.sock", "--level", "Off"],
+            _ => &["--api-sock", "api.sock"],
+        }
+    }
+
     /// Writes the config file into `folder`, and returns the flags that use it and serve `api.sock`.
-    pub fn firecracker_flags(&self, guest: &Guest, folder: &Path) -> [&'static str; 4] {
+    pub fn firecracker_flags(&self, guest: &Guest, folder: &Path) -> Vec<&'static str> {
         let mut config = json!({
             "boot-source": {"kernel_image_path": guest.kernel, "boot_args": guest.command_line},
             "machine-config": {"vcpu_count": 1, "mem_size_mib": guest.memory_mib},
@@ -123,7 +132,7 @@ impl Peer {
             config["vsock"] = json!({"guest_cid": 3, "uds_path": "vsock"});
         }
         fs::write(folder.join("config.json"), config.to_string()).unwrap();
-        ["--config-file", "config.json", "--api-sock", "api.sock"]
+        [&["--config-file", "config.json"], self.api_flags()].concat()
     }
 
     pub fn command(&self, guest: &Guest, folder: &Path) -> Command {

@@ -9,7 +9,7 @@ use std::process::Command;
 
 use husk_tests::{Api, JAIL_USER, TempDir, fixture, json, scratch, test_guest};
 
-use crate::peer::{Guest, Kind, Peer};
+use crate::peer::{Guest, Peer};
 use crate::report::Better::Lower;
 use crate::running::Running;
 use crate::{Bench, Sample};
@@ -153,11 +153,7 @@ fn restore(peer: &Peer, folder: &Path) -> Sample {
         body.len()
     );
     let mut command = Command::new(&peer.program);
-    command.current_dir(folder).args(["--api-sock", "api.sock"]);
-    if peer.kind != Kind::Husk {
-        // Its log shares standard output with the guest.
-        command.args(["--level", "Off"]);
-    }
+    command.current_dir(folder).args(peer.api_flags());
     let mut vmm = Running::spawn(&mut command);
     let mut client = loop {
         match UnixStream::connect(&socket) {
