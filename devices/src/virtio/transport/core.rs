@@ -110,9 +110,7 @@ impl Core {
                 "it lacks queues or features that the saved guest uses",
             ));
         }
-        // Only the reset of a started device clears a failure.
-        let has_started = state.status & VIRTIO_CONFIG_S_DRIVER_OK != 0;
-        *lock(&parts.link.failure) = state.failure.take().filter(|_| has_started);
+        *lock(&parts.link.failure) = state.failure.take();
         parts.link.notifier.get_or_init(|| notifier.clone());
         Ok(Self {
             kicks: state
@@ -288,8 +286,8 @@ impl Core {
         if self.is_driver_ok() {
             self.stop();
             self.parts.device.reset();
-            *lock(&self.parts.link.failure) = None;
         }
+        *lock(&self.parts.link.failure) = None;
         self.state = CoreState::fresh(&self.profile);
         self.place_doorbells();
     }
