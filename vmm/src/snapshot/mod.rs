@@ -165,6 +165,7 @@ mod tests {
         assert!(state_file::encode(&snapshot).unwrap() == std::fs::read(path).unwrap());
         let config: VmConfig = spec::parse(snapshot.config.as_bytes()).unwrap();
         config.validate().unwrap();
+        assert!(snapshot.machine.layout.suits(&config));
         assert_eq!(
             (
                 config.machine.vcpu_count,
