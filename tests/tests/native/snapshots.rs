@@ -112,6 +112,25 @@ fn in_a_diff_a_hole_means_unchanged_and_zeroes_are_written() {
 }
 
 #[test]
+fn a_restored_guest_answers_on_the_vsock_path_that_overrides_the_saved_one() {
+    let (folder, mut original) = (scratch(), small_vm(Transport::Mmio));
+    original
+        .api
+        .put("/vsock", json!({"guest_cid": 3, "uds_path": "old.sock"}));
+    original.boot_guest("shell");
+    assert_answers(&mut original);
+    save(&original, folder.path(), "memory", "Full");
+
+    let (mut vmm, mut request) = (Vmm::spawn(), load_request(folder.path()));
+    request["vsock_override"] = json!({"uds_path": "new.sock"});
+    vmm.api.put("/snapshot/load", request);
+    vmm.process.send("vsock-listen:7\n");
+    assert_eq!(vmm.result("vsock-listen"), "listening as 3");
+    echo_through(&vmm.connect_vsock("new.sock", 7).unwrap(), b"moved");
+    assert!(!vmm.path("old.sock").exists());
+}
+
+#[test]
 fn files_that_cannot_be_restored_are_refused_and_the_vmm_can_try_again() {
     let (folder, mut original) = (scratch(), small_vm(Transport::Pci));
     original.boot_guest("shell");
