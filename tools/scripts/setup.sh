@@ -6,7 +6,7 @@
 source "$(dirname "$0")/common.sh"
 
 declare -A packages=(
-  [build]='build-essential ca-certificates curl jq'
+  [build]='build-essential ca-certificates curl git jq'
   [guests]='busybox-static cpio debian-archive-keyring e2fsprogs fakeroot iproute2 kmod mount procps
     qemu-system-x86 qemu-utils socat xz-utils zstd'
   [tests]='bc bison conntrack containernetworking-plugins ethtool fdisk flex iptables iputils-ping
