@@ -58,6 +58,10 @@ fn exit_statuses_tell_the_ends_apart() {
     husk.says("husk run --kernel $GUEST -- true", 125, "| guest: ready");
 
     let mut run = start(&husk, "");
+    // The guest can print before its start is answered, and a kill then is a failure of the set-up.
+    // `husk run` tells of a reboot only once it is past that.
+    husk.run("husk reboot --force");
+    run.stderr.expect("is rebooting");
     vmm_of(&run).signal(Signal::KILL);
     assert_eq!(run.exit_code(), 1);
     run.stderr.expect("SIGKILL");
