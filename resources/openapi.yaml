@@ -4,7 +4,8 @@ info:
   version: 0.1.0
   description: >-
     The API of husk-vmm, as HTTP/1.1 on a Unix socket. It is Firecracker's API, extended.
-    `x-husk: true` marks what Firecracker does not have. Optional fields may be null.
+    `x-husk: true` marks what Firecracker does not have. In a request, any optional field may be
+    null. In an answer, only those marked `nullable` can be.
   license: {name: Apache-2.0}
 paths:
   /:
@@ -16,6 +17,8 @@ paths:
   /actions:
     put:
       summary: Start the VM, or act on it
+      parameters:
+        - {name: paused, in: query, description: For InstanceStart, schema: {type: boolean}}
       requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/Action"}}}}
       responses:
         "204": {description: Done}
@@ -28,6 +31,33 @@ paths:
       x-husk: true
       responses:
         "200": {description: OK, content: {application/json: {schema: {$ref: "#/components/schemas/AgentReply"}}}}
+        default: {$ref: "#/components/responses/Refused"}
+  /agent/archive:
+    parameters:
+      - {name: path, in: query, required: true, schema: {type: string}}
+      - {name: timeout_ms, in: query, schema: {type: integer}}
+    get:
+      summary: Read a file or a folder of the guest's as a tar archive
+      x-husk: true
+      responses:
+        "200": {description: OK, content: {application/x-tar: {schema: {type: string, format: binary}}}}
+        default: {$ref: "#/components/responses/Refused"}
+    put:
+      summary: Unpack a tar archive into a folder in the guest
+      x-husk: true
+      requestBody: {required: true, content: {application/x-tar: {schema: {type: string, format: binary}}}}
+      responses:
+        "204": {description: Done}
+        default: {$ref: "#/components/responses/Refused"}
+  /agent/credentials:
+    parameters:
+      - {name: timeout_ms, in: query, schema: {type: integer}}
+    put:
+      summary: Set a user's SSH keys or password
+      x-husk: true
+      requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/AgentCredentials"}}}}
+      responses:
+        "204": {description: Done}
         default: {$ref: "#/components/responses/Refused"}
   /agent/exec:
     parameters:
@@ -70,6 +100,12 @@ paths:
   /agent/filesystems:
     parameters:
       - {name: timeout_ms, in: query, schema: {type: integer}}
+    get:
+      summary: Whether the guest's file systems are frozen
+      x-husk: true
+      responses:
+        "200": {description: OK, content: {application/json: {schema: {$ref: "#/components/schemas/AgentReply"}}}}
+        default: {$ref: "#/components/responses/Refused"}
     put:
       summary: Freeze or thaw the guest's file systems
       x-husk: true
@@ -105,6 +141,16 @@ paths:
       x-husk: true
       responses:
         "200": {description: OK, content: {application/json: {schema: {$ref: "#/components/schemas/AgentReply"}}}}
+        default: {$ref: "#/components/responses/Refused"}
+  /agent/mounts:
+    parameters:
+      - {name: timeout_ms, in: query, schema: {type: integer}}
+    put:
+      summary: Mount a shared folder in the guest
+      x-husk: true
+      requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/AgentMount"}}}}
+      responses:
+        "204": {description: Done}
         default: {$ref: "#/components/responses/Refused"}
   /agent/network:
     parameters:
@@ -197,22 +243,63 @@ paths:
     put:
       summary: Lend the descriptors attached with SCM_RIGHTS
       x-husk: true
+      parameters:
+        - {name: Husk-Hold, in: header, description: The hold with which the descriptors are closed, schema: {type: integer}}
       requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/Descriptors"}}}}
       responses:
         "204": {description: Done}
+        default: {$ref: "#/components/responses/Refused"}
+    delete:
+      summary: Close the descriptors that were lent under a name
+      x-husk: true
+      requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/Descriptors"}}}}
+      responses:
+        "204": {description: Done}
+        default: {$ref: "#/components/responses/Refused"}
+  /display:
+    put:
+      x-husk: true
+      summary: Add a screen, before boot
+      requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/Display"}}}}
+      responses:
+        "204": {description: Done}
+        default: {$ref: "#/components/responses/Refused"}
+  /display/screenshot:
+    get:
+      x-husk: true
+      summary: A picture of the screen
+      responses:
+        "200": {description: The picture, content: {image/png: {schema: {type: string, format: binary}}}}
         default: {$ref: "#/components/responses/Refused"}
   /drives/{drive_id}:
     parameters:
       - {name: drive_id, in: path, required: true, schema: {type: string}}
     put:
-      summary: Add or replace a drive, before boot
+      summary: Add a drive, or before boot replace it
       requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/Drive"}}}}
       responses:
         "204": {description: Done}
         default: {$ref: "#/components/responses/Refused"}
+    delete:
+      summary: Remove a drive. After boot, ask the guest to let go of it and wait
+      requestBody: {required: false, content: {application/json: {schema: {$ref: "#/components/schemas/Unplug"}}}}
+      responses:
+        "204": {description: Done}
+        "409": {$ref: "#/components/responses/GuestTimedOut"}
+        default: {$ref: "#/components/responses/Refused"}
     patch:
-      summary: Change a drive's file or rate limit
+      summary: Change a drive's file, size or rate limit
       requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/DriveUpdate"}}}}
+      responses:
+        "204": {description: Done}
+        default: {$ref: "#/components/responses/Refused"}
+  /drives/{drive_id}/medium:
+    parameters:
+      - {name: drive_id, in: path, required: true, schema: {type: string}}
+    put:
+      summary: Put a disc in a CD-ROM drive, or empty it, after boot
+      x-husk: true
+      requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/Medium"}}}}
       responses:
         "204": {description: Done}
         default: {$ref: "#/components/responses/Refused"}
@@ -229,6 +316,24 @@ paths:
       x-husk: true
       responses:
         "200": {description: OK, content: {application/x-ndjson: {schema: {$ref: "#/components/schemas/Event"}}}}
+        default: {$ref: "#/components/responses/Refused"}
+  /filesystems/{fs_id}:
+    parameters:
+      - {name: fs_id, in: path, required: true, schema: {type: string}}
+    put:
+      summary: Add a virtio-fs device, or before boot replace it
+      x-husk: true
+      requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/Filesystem"}}}}
+      responses:
+        "204": {description: Done}
+        default: {$ref: "#/components/responses/Refused"}
+    delete:
+      summary: Remove a virtio-fs device. After boot, ask the guest to let go of it and wait
+      x-husk: true
+      requestBody: {required: false, content: {application/json: {schema: {$ref: "#/components/schemas/Unplug"}}}}
+      responses:
+        "204": {description: Done}
+        "409": {$ref: "#/components/responses/GuestTimedOut"}
         default: {$ref: "#/components/responses/Refused"}
   /health:
     get:
@@ -256,6 +361,22 @@ paths:
       responses:
         "204": {description: Done}
         default: {$ref: "#/components/responses/Refused"}
+  /jobs:
+    get:
+      summary: The long jobs that are running, with their progress
+      x-husk: true
+      responses:
+        "200": {description: OK, content: {application/json: {schema: {type: array, items: {$ref: "#/components/schemas/Job"}}}}}
+        default: {$ref: "#/components/responses/Refused"}
+  /jobs/{job_id}:
+    parameters:
+      - {name: job_id, in: path, required: true, schema: {type: integer}}
+    delete:
+      summary: Cancel a job. The request that started it then fails
+      x-husk: true
+      responses:
+        "204": {description: The job has been told to stop}
+        default: {$ref: "#/components/responses/Refused"}
   /logger:
     put:
       summary: Set up the log
@@ -276,10 +397,11 @@ paths:
         "204": {description: Done}
         default: {$ref: "#/components/responses/Refused"}
     patch:
-      summary: Change some of that, before boot
+      summary: Change some of that before boot, or vcpu_count alone after it
       requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/MachineConfigUpdate"}}}}
       responses:
         "204": {description: Done}
+        "409": {$ref: "#/components/responses/GuestTimedOut"}
         default: {$ref: "#/components/responses/Refused"}
   /metrics:
     get:
@@ -293,6 +415,42 @@ paths:
       requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/Metrics"}}}}
       responses:
         "204": {description: Done}
+        default: {$ref: "#/components/responses/Refused"}
+  /migration:
+    get:
+      summary: The status of the latest migration
+      x-husk: true
+      responses:
+        "200": {description: OK, content: {application/json: {schema: {$ref: "#/components/schemas/Migration"}}}}
+        default: {$ref: "#/components/responses/Refused"}
+    delete:
+      summary: Cancel the migration that is under way
+      x-husk: true
+      responses:
+        "204": {description: Done}
+        default: {$ref: "#/components/responses/Refused"}
+  /migration/receive:
+    put:
+      summary: Wait for a running VM like the configured one, instead of booting
+      x-husk: true
+      requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/MigrationReceive"}}}}
+      responses:
+        "200": {description: It has begun, content: {application/json: {schema: {$ref: "#/components/schemas/Migration"}}}}
+        default: {$ref: "#/components/responses/Refused"}
+  /migration/rollback:
+    put:
+      summary: Take back a VM whose migration is unresolved, once its target has ended
+      x-husk: true
+      responses:
+        "204": {description: Done}
+        default: {$ref: "#/components/responses/Refused"}
+  /migration/send:
+    put:
+      summary: Send the VM to another VMM, and then end
+      x-husk: true
+      requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/MigrationSend"}}}}
+      responses:
+        "200": {description: It has begun, content: {application/json: {schema: {$ref: "#/components/schemas/Migration"}}}}
         default: {$ref: "#/components/responses/Refused"}
   /mmds:
     get:
@@ -323,10 +481,17 @@ paths:
     parameters:
       - {name: iface_id, in: path, required: true, schema: {type: string}}
     put:
-      summary: Add or replace an interface, before boot
+      summary: Add an interface, or before boot replace it
       requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/NetworkInterface"}}}}
       responses:
         "204": {description: Done}
+        default: {$ref: "#/components/responses/Refused"}
+    delete:
+      summary: Remove an interface. After boot, ask the guest to let go of it and wait
+      requestBody: {required: false, content: {application/json: {schema: {$ref: "#/components/schemas/Unplug"}}}}
+      responses:
+        "204": {description: Done}
+        "409": {$ref: "#/components/responses/GuestTimedOut"}
         default: {$ref: "#/components/responses/Refused"}
     patch:
       summary: Change an interface's rate limits
@@ -338,10 +503,17 @@ paths:
     parameters:
       - {name: id, in: path, required: true, schema: {type: string}}
     put:
-      summary: Add or replace persistent memory, before boot
+      summary: Add persistent memory, or before boot replace it
       requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/Pmem"}}}}
       responses:
         "204": {description: Done}
+        default: {$ref: "#/components/responses/Refused"}
+    delete:
+      summary: Remove persistent memory. After boot, ask the guest to let go of it and wait
+      requestBody: {required: false, content: {application/json: {schema: {$ref: "#/components/schemas/Unplug"}}}}
+      responses:
+        "204": {description: Done}
+        "409": {$ref: "#/components/responses/GuestTimedOut"}
         default: {$ref: "#/components/responses/Refused"}
     patch:
       summary: Change its rate limit
@@ -356,10 +528,29 @@ paths:
       responses:
         "204": {description: Done}
         default: {$ref: "#/components/responses/Refused"}
+  /snapshot/blockers:
+    get:
+      summary: The devices that keep the VM from being saved
+      x-husk: true
+      responses:
+        "200": {description: OK, content: {application/json: {schema: {type: array, items: {$ref: "#/components/schemas/SnapshotBlocker"}}}}}
+        default: {$ref: "#/components/responses/Refused"}
   /snapshot/create:
     put:
       summary: Save the paused VM
+      parameters:
+        - {name: Husk-Hold, in: header, description: The hold that the client owns, schema: {type: integer}}
       requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/SnapshotCreate"}}}}
+      responses:
+        "204": {description: Done}
+        default: {$ref: "#/components/responses/Refused"}
+  /snapshot/live:
+    put:
+      summary: Save the VM and copy its images while it runs, with a short pause at the end
+      x-husk: true
+      parameters:
+        - {name: Husk-Hold, in: header, description: The hold that the client owns, schema: {type: integer}}
+      requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/LiveSnapshot"}}}}
       responses:
         "204": {description: Done}
         default: {$ref: "#/components/responses/Refused"}
@@ -396,6 +587,20 @@ paths:
       responses:
         "204": {description: Done}
         default: {$ref: "#/components/responses/Refused"}
+  /vm/hold:
+    get:
+      summary: The hold that is on the VM
+      x-husk: true
+      responses:
+        "200": {description: OK, content: {application/json: {schema: {$ref: "#/components/schemas/Hold"}}}}
+        default: {$ref: "#/components/responses/Refused"}
+    put:
+      summary: Keep the VM paused and unchanged until this connection is closed
+      x-husk: true
+      requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/HoldRequest"}}}}
+      responses:
+        "200": {description: One line. The answer ends with the hold, content: {application/x-ndjson: {schema: {$ref: "#/components/schemas/Hold"}}}}
+        default: {$ref: "#/components/responses/Refused"}
   /vsock:
     put:
       summary: Add the vsock device, before boot
@@ -403,8 +608,19 @@ paths:
       responses:
         "204": {description: Done}
         default: {$ref: "#/components/responses/Refused"}
+  /watchdog:
+    put:
+      x-husk: true
+      summary: Add a watchdog, before boot
+      requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/Watchdog"}}}}
+      responses:
+        "204": {description: Done}
+        default: {$ref: "#/components/responses/Refused"}
 components:
   responses:
+    GuestTimedOut:
+      description: The guest has been asked, and has not answered in time. The request stands.
+      content: {application/json: {schema: {$ref: "#/components/schemas/Fault"}}}
     Refused:
       description: Nothing has changed. The status is 400 unless docs/api.md or docs/agent.md gives another.
       content: {application/json: {schema: {$ref: "#/components/schemas/Fault"}}}
@@ -424,17 +640,32 @@ components:
         working_dir: {type: string}
         user: {type: string}
         tty: {type: object}
+    AgentCredentials:
+      type: object
+      required: [user]
+      properties:
+        user: {type: string}
+        ssh_keys: {type: array, items: {type: string}, description: They replace all of the user's authorized keys}
+        password: {type: string}
     AgentFilesystems:
       type: object
       required: [state]
       properties:
         state: {type: string, enum: [frozen, thawed]}
+        thaw_after_ms: {type: integer, description: "With frozen: the VMM thaws the guest after this long"}
     AgentForward:
       type: object
       required: [port]
       properties:
         port: {type: integer}
         address: {type: string}
+    AgentMount:
+      type: object
+      required: [tag, path]
+      properties:
+        tag: {type: string}
+        path: {type: string}
+        read_only: {type: boolean}
     AgentNetwork:
       type: object
       properties:
@@ -457,6 +688,7 @@ components:
         data_file: {type: string}
     Balloon:
       type: object
+      nullable: true
       required: [amount_mib, deflate_on_oom]
       properties:
         amount_mib: {type: integer}
@@ -500,11 +732,14 @@ components:
         amount_mib: {type: integer}
     BootSource:
       type: object
+      nullable: true
       properties:
         kernel_image_path: {type: string}
-        initrd_path: {type: string}
-        boot_args: {type: string}
+        initrd_path: {type: string, nullable: true}
+        boot_args: {type: string, nullable: true}
         firmware_path: {type: string, x-husk: true}
+        fw_cfg: {type: array, items: {$ref: "#/components/schemas/FwCfgFile"}, x-husk: true}
+        uefi: {$ref: "#/components/schemas/Uefi"}
     Console:
       type: object
       required: [ports]
@@ -519,6 +754,7 @@ components:
         file: {type: string}
     CpuConfig:
       type: object
+      nullable: true
       properties:
         kvm_capabilities: {type: array, items: {type: string}}
         cpuid_modifiers: {type: array, items: {$ref: "#/components/schemas/CpuidLeafModifier"}}
@@ -544,19 +780,26 @@ components:
         name: {type: string}
     Document:
       type: object
+    Display:
+      type: object
+      x-husk: true
+      properties:
+        vnc_socket: {type: string}
+        video_bios_path: {type: string}
+        tablet: {type: boolean}
     Drive:
       type: object
       required: [drive_id, is_root_device]
       properties:
         drive_id: {type: string}
         is_root_device: {type: boolean}
-        partuuid: {type: string}
-        path_on_host: {type: string}
-        is_read_only: {type: boolean}
+        partuuid: {type: string, nullable: true}
+        path_on_host: {type: string, nullable: true}
+        is_read_only: {type: boolean, nullable: true}
         cache_type: {type: string, enum: [Unsafe, Writeback]}
-        io_engine: {type: string, enum: [Sync, Async]}
+        io_engine: {type: string, enum: [Sync, Async, null], nullable: true}
         rate_limiter: {$ref: "#/components/schemas/RateLimiter"}
-        socket: {type: string}
+        socket: {type: string, nullable: true}
         format: {type: string, enum: [raw, qcow2], x-husk: true}
         backing: {type: array, items: {$ref: "#/components/schemas/BackingImage"}, x-husk: true}
         data_file: {type: string, x-husk: true}
@@ -565,6 +808,9 @@ components:
         boot_order: {type: integer, x-husk: true}
         serial: {type: string, x-husk: true}
         on_error: {type: string, enum: [Pause, Report], x-husk: true}
+        bus: {type: string, enum: [virtio, scsi], x-husk: true}
+        cdrom: {type: boolean, x-husk: true}
+        shareable: {type: boolean, x-husk: true}
     DriveOverride:
       type: object
       required: [drive_id, path_on_host]
@@ -573,15 +819,18 @@ components:
         path_on_host: {type: string}
         format: {type: string, enum: [raw, qcow2]}
         backing: {type: array, items: {$ref: "#/components/schemas/BackingImage"}}
+        direct: {type: boolean}
     DriveUpdate:
       type: object
       required: [drive_id]
       properties:
         drive_id: {type: string}
         path_on_host: {type: string}
+        size_bytes: {type: integer, x-husk: true}
         rate_limiter: {$ref: "#/components/schemas/RateLimiter"}
     Entropy:
       type: object
+      nullable: true
       properties:
         rate_limiter: {$ref: "#/components/schemas/RateLimiter"}
     Event:
@@ -599,18 +848,53 @@ components:
         error: {type: string}
         done_bytes: {type: integer}
         total_bytes: {type: integer}
+        vcpu_count: {type: integer}
+        action: {type: string}
     Fault:
       type: object
       required: [fault_message]
       properties:
         fault_message: {type: string}
         kind: {type: string, x-husk: true}
+    Filesystem:
+      type: object
+      x-husk: true
+      required: [fs_id, tag, socket]
+      properties:
+        fs_id: {type: string}
+        tag: {type: string, minLength: 1, maxLength: 36}
+        socket: {type: string}
+    FilesystemOverride:
+      type: object
+      x-husk: true
+      required: [fs_id, socket]
+      properties:
+        fs_id: {type: string}
+        socket: {type: string}
+    FwCfgFile:
+      type: object
+      required: [name, path]
+      properties:
+        name: {type: string}
+        path: {type: string}
     Health:
       type: object
       required: [healthy, culprits]
       properties:
         healthy: {type: boolean}
         culprits: {type: object}
+    Hold:
+      type: object
+      required: [hold_id, reason]
+      properties:
+        hold_id: {type: integer}
+        reason: {type: string}
+    HoldRequest:
+      type: object
+      required: [reason]
+      properties:
+        reason: {type: string}
+        keep_running: {type: boolean, description: Leaves it to a live snapshot to pause the VM}
     InstanceInfo:
       type: object
       required: [app_name, id, state, vmm_version]
@@ -619,8 +903,17 @@ components:
         id: {type: string}
         state: {type: string, enum: [Not started, Running, Paused]}
         vmm_version: {type: string}
+    Job:
+      type: object
+      required: [job_id, kind, done_bytes, total_bytes]
+      properties:
+        job_id: {type: integer}
+        kind: {type: string, enum: [snapshot, migration]}
+        done_bytes: {type: integer}
+        total_bytes: {type: integer}
     Logger:
       type: object
+      nullable: true
       properties:
         log_path: {type: string}
         level: {type: string}
@@ -631,31 +924,52 @@ components:
       type: object
       required: [vcpu_count, mem_size_mib]
       properties:
-        vcpu_count: {type: integer, minimum: 1, maximum: 32}
+        vcpu_count: {type: integer, minimum: 1, maximum: 254}
+        max_vcpu_count: {type: integer, minimum: 1, maximum: 254, x-husk: true}
         mem_size_mib: {type: integer, minimum: 1, maximum: 4194304}
         smt: {type: boolean}
         track_dirty_pages: {type: boolean}
-        huge_pages: {type: string, enum: [None, Transparent, 2M]}
-        cpu_template: {type: string, enum: [None]}
+        huge_pages: {type: string, enum: [None, Transparent, 2M, 1G]}
+        shared_memory: {type: boolean, x-husk: true}
+        cpu_template: {type: string, enum: [None, C3, T2, T2S, T2CL, T2A, x86-64-v2, x86-64-v3, x86-64-v4]}
         sockets: {type: integer, x-husk: true}
+        threads_per_core: {type: integer, minimum: 1, x-husk: true}
+        max_device_count: {type: integer, maximum: 160, x-husk: true}
         on_reset: {type: string, enum: [Exit, Restart], x-husk: true}
         uuid: {type: string, x-husk: true}
         serial_number: {type: string, x-husk: true}
         busy_poll_us: {type: integer, x-husk: true}
+        pci_layout: {type: string, enum: [RootBus, RootPorts], x-husk: true}
+        vcpu_affinity: {type: array, items: {type: integer}, x-husk: true}
     MachineConfigUpdate:
       type: object
       properties:
-        vcpu_count: {type: integer, minimum: 1, maximum: 32}
+        vcpu_count: {type: integer, minimum: 1, maximum: 254}
+        max_vcpu_count: {type: integer, minimum: 1, maximum: 254, x-husk: true}
         mem_size_mib: {type: integer, minimum: 1, maximum: 4194304}
         smt: {type: boolean}
         track_dirty_pages: {type: boolean}
-        huge_pages: {type: string, enum: [None, Transparent, 2M]}
-        cpu_template: {type: string, enum: [None]}
+        huge_pages: {type: string, enum: [None, Transparent, 2M, 1G]}
+        shared_memory: {type: boolean, x-husk: true}
+        cpu_template: {type: string, enum: [None, C3, T2, T2S, T2CL, T2A, x86-64-v2, x86-64-v3, x86-64-v4]}
         sockets: {type: integer, x-husk: true}
+        threads_per_core: {type: integer, minimum: 1, x-husk: true}
+        max_device_count: {type: integer, maximum: 160, x-husk: true}
         on_reset: {type: string, enum: [Exit, Restart], x-husk: true}
         uuid: {type: string, x-husk: true}
         serial_number: {type: string, x-husk: true}
         busy_poll_us: {type: integer, x-husk: true}
+        pci_layout: {type: string, enum: [RootBus, RootPorts], x-husk: true}
+        vcpu_affinity: {type: array, items: {type: integer}, x-husk: true}
+    Medium:
+      type: object
+      x-husk: true
+      properties:
+        path_on_host: {type: string, nullable: true}
+        format: {type: string, enum: [raw, qcow2]}
+        backing: {type: array, items: {$ref: "#/components/schemas/BackingImage"}}
+        data_file: {type: string, nullable: true}
+        force: {type: boolean, default: false}
     MemoryBackend:
       type: object
       required: [backend_type, backend_path]
@@ -664,6 +978,7 @@ components:
         backend_path: {type: string}
     MemoryHotplug:
       type: object
+      nullable: true
       required: [total_size_mib]
       properties:
         total_size_mib: {type: integer}
@@ -685,6 +1000,7 @@ components:
         requested_size_mib: {type: integer}
     Metrics:
       type: object
+      nullable: true
       required: [metrics_path]
       properties:
         metrics_path: {type: string}
@@ -692,11 +1008,12 @@ components:
         properties: {type: object}
     MmdsConfig:
       type: object
+      nullable: true
       required: [network_interfaces]
       properties:
         version: {type: string, enum: [V1, V2]}
         network_interfaces: {type: array, items: {type: string}}
-        ipv4_address: {type: string}
+        ipv4_address: {type: string, nullable: true}
         imds_compat: {type: boolean}
     MsrModifier:
       type: object
@@ -710,7 +1027,7 @@ components:
       properties:
         iface_id: {type: string}
         host_dev_name: {type: string}
-        guest_mac: {type: string}
+        guest_mac: {type: string, nullable: true}
         mtu: {type: integer, minimum: 68, maximum: 65535}
         rx_rate_limiter: {$ref: "#/components/schemas/RateLimiter"}
         tx_rate_limiter: {$ref: "#/components/schemas/RateLimiter"}
@@ -729,6 +1046,11 @@ components:
       properties:
         iface_id: {type: string}
         host_dev_name: {type: string}
+    PathOverride:
+      type: object
+      x-husk: true
+      properties:
+        path: {type: string}
     Pmem:
       type: object
       required: [id, path_on_host]
@@ -746,14 +1068,65 @@ components:
         rate_limiter: {$ref: "#/components/schemas/RateLimiter"}
     RateLimiter:
       type: object
+      nullable: true
       properties:
         bandwidth: {$ref: "#/components/schemas/TokenBucket"}
         ops: {$ref: "#/components/schemas/TokenBucket"}
     Serial:
       type: object
       properties:
-        serial_out_path: {type: string}
+        serial_out_path: {type: string, nullable: true}
         rate_limiter: {$ref: "#/components/schemas/TokenBucket"}
+    SnapshotBlocker:
+      type: object
+      x-husk: true
+      required: [device, reason]
+      properties:
+        device: {type: string}
+        reason: {type: string}
+    LiveSnapshot:
+      type: object
+      required: [snapshot_path, mem_file_path]
+      properties:
+        snapshot_path: {type: string}
+        mem_file_path: {type: string}
+        image_copies:
+          type: array
+          items:
+            type: object
+            required: [path, copy_path]
+            properties:
+              path: {type: string, description: A file of a drive}
+              copy_path: {type: string, description: An empty file}
+    Migration:
+      type: object
+      required: [job_id, direction, phase, connection, transferred_bytes, remaining_bytes, rounds, throttle_percent, elapsed_ms]
+      properties:
+        job_id: {type: integer}
+        direction: {type: string, enum: [send, receive]}
+        phase: {type: string, enum: [waiting, precopy, switchover, completed, failed, cancelled, unresolved]}
+        connection: {type: string}
+        transferred_bytes: {type: integer}
+        remaining_bytes: {type: integer}
+        rounds: {type: integer}
+        throttle_percent: {type: integer}
+        downtime_ms: {type: integer, nullable: true}
+        elapsed_ms: {type: integer}
+        error: {type: string, nullable: true}
+    MigrationReceive:
+      type: object
+      required: [connection]
+      properties:
+        connection: {type: string, description: "A Unix socket that was lent, or a path to listen on"}
+        copy_drives: {type: array, items: {type: string}, description: The drives whose top image is replaced by the source's}
+    MigrationSend:
+      type: object
+      required: [connection]
+      properties:
+        connection: {type: string, description: "A Unix socket that was lent, or the path of one to connect to"}
+        max_downtime_ms: {type: integer, default: 300}
+        bandwidth_bytes: {type: integer, minimum: 1048576, description: The most to send in a second while the VM runs}
+        timeout_ms: {type: integer, default: 3600000}
     SnapshotCreate:
       type: object
       required: [snapshot_path, mem_file_path]
@@ -772,18 +1145,38 @@ components:
         track_dirty_pages: {type: boolean}
         resume_vm: {type: boolean}
         clock_realtime: {type: boolean}
-        huge_pages: {type: string, enum: [Snapshot, None, Transparent, 2M]}
+        huge_pages: {type: string, enum: [Snapshot, None, Transparent, 2M, 1G]}
         network_overrides: {type: array, items: {$ref: "#/components/schemas/NetworkOverride"}}
         vsock_override: {$ref: "#/components/schemas/VsockOverride"}
         drive_overrides: {type: array, items: {$ref: "#/components/schemas/DriveOverride"}, x-husk: true}
+        vnc_override: {$ref: "#/components/schemas/PathOverride"}
+        uefi_vars_override: {$ref: "#/components/schemas/PathOverride"}
+        filesystem_overrides: {type: array, items: {$ref: "#/components/schemas/FilesystemOverride"}, x-husk: true}
+        shared_memory: {type: boolean, x-husk: true}
         console_override: {$ref: "#/components/schemas/Console"}
     TokenBucket:
       type: object
+      nullable: true
       required: [size, refill_time]
       properties:
         size: {type: integer}
-        one_time_burst: {type: integer}
+        one_time_burst: {type: integer, nullable: true}
         refill_time: {type: integer}
+    Uefi:
+      type: object
+      x-husk: true
+      required: [code_path]
+      properties:
+        code_path: {type: string}
+        vars_template_path: {type: string}
+        vars_path: {type: string}
+        smm: {type: boolean}
+    Unplug:
+      type: object
+      x-husk: true
+      properties:
+        timeout_ms: {type: integer, default: 30000}
+        force: {type: boolean, default: false}
     Version:
       type: object
       required: [firecracker_version, husk_version]
@@ -802,12 +1195,15 @@ components:
         entropy: {$ref: "#/components/schemas/Entropy"}
         balloon: {$ref: "#/components/schemas/Balloon"}
         pmem: {type: array, items: {$ref: "#/components/schemas/Pmem"}}
+        filesystems: {type: array, items: {$ref: "#/components/schemas/Filesystem"}, x-husk: true}
         memory-hotplug: {$ref: "#/components/schemas/MemoryHotplug"}
         mmds-config: {$ref: "#/components/schemas/MmdsConfig"}
         logger: {$ref: "#/components/schemas/Logger"}
         metrics: {$ref: "#/components/schemas/Metrics"}
         serial: {$ref: "#/components/schemas/Serial"}
         console: {$ref: "#/components/schemas/Console"}
+        display: {$ref: "#/components/schemas/Display"}
+        watchdog: {$ref: "#/components/schemas/Watchdog"}
     VmUpdate:
       type: object
       required: [state]
@@ -815,6 +1211,7 @@ components:
         state: {type: string, enum: [Paused, Resumed]}
     Vsock:
       type: object
+      nullable: true
       required: [guest_cid, uds_path]
       properties:
         guest_cid: {type: integer, minimum: 3, maximum: 4294967294}
@@ -825,3 +1222,8 @@ components:
       required: [uds_path]
       properties:
         uds_path: {type: string}
+    Watchdog:
+      type: object
+      x-husk: true
+      properties:
+        action: {type: string, enum: [Reset, PowerOff, Shutdown], default: Reset}

@@ -9,12 +9,15 @@ use spec::{LoggerConfig, MetricsConfig};
 
 use crate::{API_LEVEL, VERSION};
 
+/// What the command line asks for.
 pub enum Command {
     Run(Box<Args>),
     Print(String),
     DescribeSnapshot(String),
+    DescribeCpu,
 }
 
+/// The options of a VMM that is to run.
 #[derive(Default)]
 pub struct Args {
     /// The program was run under the name `firecracker`, whose clients parse its version.
@@ -30,6 +33,7 @@ pub struct Args {
     pub logger: LoggerConfig,
     pub json_logs: bool,
     pub metrics: Option<MetricsConfig>,
+    pub metrics_socket: Option<String>,
     pub max_body_len: usize,
     pub mmds_size_limit: usize,
     pub start_time_us: Option<u64>,
@@ -86,12 +90,14 @@ pub fn parse(words: impl IntoIterator<Item = OsString>) -> Result<Command, lexop
                     ..Default::default()
                 })
             }
+            "metrics-sock" => args.metrics_socket = Some(text()?),
             "landlock" => args.landlock = true,
             "no-seccomp" => args.seccomp = false,
             "start-time-us" => args.start_time_us = Some(number(text()?)?),
             "start-time-cpu-us" => args.start_time_cpu_us = number(text()?)?,
             "parent-cpu-time-us" => args.parent_cpu_time_us = number(text()?)?,
             "describe-snapshot" => return Ok(Command::DescribeSnapshot(text()?)),
+            "describe-cpu" => return Ok(Command::DescribeCpu),
             "snapshot-version" => {
                 return Ok(Command::Print(format!("v{}.0.0", vmm::SNAPSHOT_VERSION)));
             }
@@ -131,7 +137,7 @@ fn add_descriptor(descriptors: &mut BTreeMap<String, Vec<i32>>, text: &str) -> R
             "--descriptor takes NAME=FD with FD above 2, not {text:?}"
         ));
     };
-    if descriptors.values().flatten().any(|lent| *lent == number) {
+    if descriptors.values().flatten().any(|given| *given == number) {
         return Err(format!("descriptor {number} is given twice"));
     }
     descriptors.entry(name.into()).or_default().push(number);

@@ -12,7 +12,7 @@ use serde_json::json;
 use spec::LoggerConfig;
 use vmm::{Error, Exit, lock};
 
-/// A guest can cause records, so each period has room for only so many.
+/// A guest can cause log records, so their number in each period is limited.
 const PERIOD: Duration = Duration::from_secs(10);
 const RECORDS_PER_PERIOD: u32 = 100;
 /// Keeps a line within what a pipe takes in one piece.
@@ -26,6 +26,7 @@ struct Logger {
     state: Mutex<State>,
 }
 
+/// The logger's settings that the API can change, and the counts of its rate limit.
 #[derive(Default)]
 struct State {
     file: Option<File>,
@@ -77,7 +78,7 @@ pub fn configure(config: &LoggerConfig, file: Option<File>) {
 }
 
 /// Says why the process ends. A failure is never dropped or filtered, and reaches standard error.
-pub fn last_words(exit: &Exit) {
+pub fn log_exit(exit: &Exit) {
     let Some(logger) = LOGGER.get() else {
         return eprintln!("husk-vmm: {}", exit.message);
     };
@@ -86,6 +87,7 @@ pub fn last_words(exit: &Exit) {
         return log::info!("{}", exit.message);
     }
     let mut state = lock(&logger.state);
+    // Once to the log file, if there is one, and then to standard error.
     for _ in 0..=usize::from(state.file.is_some()) {
         logger.write(
             &mut state,

@@ -1,5 +1,6 @@
 //! `husk-vmm`: one VM, behind a REST API on a Unix socket.
 
+mod api_thread;
 mod args;
 mod logger;
 mod metrics;
@@ -16,8 +17,9 @@ use std::time::Duration;
 use husk_vmm::{agent, http};
 use spec::{ExitReason, ParseError};
 use vmm::seccomp::{Filter, Seccomp};
-use vmm::{Control, Error, Exit, Host};
+use vmm::{Control, Error, Exit, HostResources};
 
+use api_thread::ApiThread;
 use args::{Args, Command};
 use http::Server;
 use routes::Api;
@@ -28,7 +30,7 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 const MAX_FILE_LEN: u64 = 16 << 20;
 /// How long the last answers and events get to reach their clients.
-const FAREWELL: Duration = Duration::from_secs(1);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 
 fn main() {
     let exit = match args::parse(std::env::args_os()) {
@@ -38,12 +40,16 @@ fn main() {
             Ok(version) => return drop(writeln!(std::io::stdout(), "v{version}.0.0")),
             Err(error) => Exit::new(ExitReason::Failure, format_args!("{path:?}: {error}")),
         },
+        Ok(Command::DescribeCpu) => match HostResources::default().describe_cpu() {
+            Ok(cpu) => return drop(writeln!(std::io::stdout(), "{}", serde_json::json!(cpu))),
+            Err(error) => Exit::new(ExitReason::Failure, error),
+        },
         Err(error) => Exit::new(
             ExitReason::BadArguments,
             format_args!("{error}; see --help"),
         ),
     };
-    logger::last_words(&exit);
+    logger::log_exit(&exit);
     exit.end_process();
 }
 
@@ -51,7 +57,7 @@ fn describe_snapshot(path: &str) -> vmm::Result<u32> {
     vmm::snapshot_version(&File::open(path)?)
 }
 
-/// An error is an exit that came before the VM ran.
+/// Sets the process up and runs the VM to its end. `Err` means that the setup failed.
 fn run(args: Args) -> Result<Exit, Exit> {
     let failure = |error| Exit::new(ExitReason::Failure, error);
     let bad_configuration = |error| Exit::new(ExitReason::BadConfiguration, error);
@@ -62,7 +68,7 @@ fn run(args: Args) -> Result<Exit, Exit> {
     let config = args
         .config_file
         .as_deref()
-        .map(|path| read_json(path, spec::parse_config))
+        .map(read_config)
         .transpose()
         .map_err(bad_configuration)?;
     let metadata = args
@@ -87,85 +93,85 @@ fn run(args: Args) -> Result<Exit, Exit> {
     let api = Arc::new(Api::new(control.handle(), &args));
     api.apply_logger(&mut control, &args.logger)
         .map_err(bad_arguments)?;
-    args.metrics
-        .iter()
-        .try_for_each(|metrics| api.apply_metrics(&mut control, metrics))
-        .map_err(bad_arguments)?;
+    if let Some(metrics) = &args.metrics {
+        api.apply_metrics(&mut control, metrics)
+            .map_err(bad_arguments)?;
+    }
     if let Some(document) = metadata {
         vmm::lock(api.vm.mmds())
             .put(document)
             .map_err(|error| bad_configuration(Error::new(error)))?;
     }
-    let listener = args
-        .api_socket
-        .as_ref()
-        .map(|path| control.host().listen_for_good(path));
-    let listener = listener.transpose().map_err(failure)?;
+    let mut listen = |path: &Option<String>| {
+        let listen = |path| control.host().listen_persistent(path);
+        path.as_deref().map(listen).transpose().map_err(failure)
+    };
+    let (listener, metrics_listener) = (listen(&args.api_socket)?, listen(&args.metrics_socket)?);
     if args.landlock {
-        sandbox::restrict_files().map_err(failure)?;
+        enter_landlock(control.host()).map_err(failure)?;
     }
 
-    // This thread comes before the control thread's filter, which it must not inherit. It answers
-    // only once every other thread is confined.
     let server = Arc::new(Server::new(args.max_body_len));
-    let (open, opened) = mpsc::channel();
-    let boots_at_once = config.is_some();
+    let (set_ready, ready) = mpsc::channel();
     let has_metrics = args.metrics.is_some()
         || config
             .as_ref()
             .is_some_and(|config| config.metrics.is_some());
-    let has_api_thread = listener.is_some() || has_metrics;
+    let has_api_thread = listener.is_some() || metrics_listener.is_some() || has_metrics;
+    // A thread inherits its parent's seccomp filter, so this one starts before the control
+    // thread's filter is loaded.
     if has_api_thread {
-        let (api, server) = (api.clone(), server.clone());
-        let head_start = boots_at_once.then(|| control.host().head_start());
-        let serve = move || {
-            head_start.into_iter().for_each(|work| work());
-            // Loading a filter takes a CPU that the boot has better use for.
-            if boots_at_once && opened.recv().is_err() {
-                return;
-            }
-            if let Err(error) = seccomp.confine(Filter::Api) {
-                return api.vm.end(failure(error));
-            }
-            if boots_at_once || opened.recv().is_ok() {
-                api.flush_metrics_regularly();
-                api.agent.await_knocks(&api.vm);
-                // This thread is the last to settle.
-                if boots_at_once {
-                    resident::release_start_up_memory();
-                }
-                listener
-                    .into_iter()
-                    .for_each(|listener| server.serve(&listener, &api));
-            }
+        let thread = ApiThread {
+            api: api.clone(),
+            server: server.clone(),
+            listener,
+            metrics_listener,
+            seccomp,
+            ready,
         };
-        thread::Builder::new()
-            .name("api".into())
-            .spawn(serve)
-            .map_err(|error| failure(error.into()))?;
+        let builder = thread::Builder::new().name("api".into());
+        let spawned = if config.is_some() {
+            let prefetch_cpuid = control.host().prefetch_cpuid();
+            builder.spawn(move || {
+                prefetch_cpuid();
+                thread.run_after_boot();
+            })
+        } else {
+            builder.spawn(move || thread.run_without_vm())
+        };
+        spawned.map_err(|error| failure(error.into()))?;
     }
     seccomp.confine(Filter::Control).map_err(failure)?;
-    match config {
-        Some(config) => api
-            .replace_config(&mut control, config)
+    let is_configured = config.is_some();
+    if let Some(config) = config {
+        api.replace_config(&mut control, config)
             .and_then(|()| control.start())
-            .map_err(bad_configuration)?,
-        None => control.host().head_start()(),
+            .map_err(bad_configuration)?;
     }
-    let _ = open.send(());
-    if !has_api_thread {
-        resident::release_start_up_memory();
+    let _ = set_ready.send(());
+    if !is_configured {
+        control.host().prepare_start();
     }
 
     let exit = control.run();
     api.flush_metrics();
-    server.wait_until_idle(FAREWELL);
+    server.wait_until_idle(DRAIN_TIMEOUT);
     Ok(exit)
 }
 
-/// Must come before anything else opens a descriptor.
-fn adopt_descriptors(args: &Args) -> vmm::Result<Host> {
-    let mut host = Host::default();
+/// Gives up the right to open files.
+fn enter_landlock(host: &mut HostResources) -> vmm::Result<()> {
+    // A snapshot reads this file, and could not open it afterwards.
+    if let Ok(summary) = File::open(spec::MEMORY_SUMMARY) {
+        host.lend(spec::MEMORY_SUMMARY.into(), vec![summary.into()])?;
+    }
+    sandbox::restrict_files()
+}
+
+/// Takes over the descriptors that the command line names. It must come before anything else opens
+/// a descriptor, which could get one of their numbers.
+fn adopt_descriptors(args: &Args) -> vmm::Result<HostResources> {
+    let mut host = HostResources::default();
     for (name, numbers) in &args.descriptors {
         let adopt = |number: &i32| {
             sys::adopt(*number)
@@ -177,6 +183,14 @@ fn adopt_descriptors(args: &Args) -> vmm::Result<Host> {
         )?;
     }
     Ok(host)
+}
+
+fn read_config(path: &str) -> vmm::Result<spec::VmConfig> {
+    let (config, warnings) = read_json(path, spec::parse_config_file)?;
+    for warning in warnings {
+        log::warn!("{path:?}: {warning}");
+    }
+    Ok(config)
 }
 
 fn read_json<T>(path: &str, parse: fn(&[u8]) -> Result<T, ParseError>) -> vmm::Result<T> {

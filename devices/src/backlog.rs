@@ -5,6 +5,7 @@ use std::io::{self, ErrorKind};
 
 use crate::Buffers;
 
+/// A queue of bytes that the host has not read yet.
 pub struct Backlog {
     bytes: VecDeque<u8>,
     /// The capacity that it keeps when it is empty.

@@ -25,6 +25,15 @@ pub struct Bus {
     by_start: Mutex<BTreeMap<u64, Mapping>>,
 }
 
+/// The guest's address spaces.
+#[derive(Clone, Default)]
+pub struct Buses {
+    pub ports: Arc<Bus>,
+    pub memory: Arc<Bus>,
+    /// What takes writes only from a vCPU in System Management Mode.
+    pub smm_memory: Arc<Bus>,
+}
+
 impl Bus {
     pub fn insert(&self, range: Range<u64>, device: Arc<dyn BusDevice>) -> io::Result<()> {
         let mut mappings = lock(&self.by_start);
@@ -48,7 +57,7 @@ impl Bus {
         lock(&self.by_start).remove(&start);
     }
 
-    /// Where nothing answers, the data lines float high.
+    /// An address with no device reads as all ones, as it does on a real bus.
     pub fn read(&self, address: u64, data: &mut [u8]) {
         match self.find(address) {
             Some((offset, device)) => {

@@ -46,6 +46,7 @@ impl Bucket {
     }
 }
 
+/// Limits operations and bytes per second, with a token bucket for each.
 #[derive(Default)]
 pub struct Limiter {
     bytes: Option<Bucket>,

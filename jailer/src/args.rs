@@ -76,20 +76,29 @@ pub struct Args {
     /// The jailer itself runs in the pod, so process 1 is the pod's and not the host's
     #[arg(long, help_heading = POD)]
     pub within_pod: bool,
+    /// Leave the VMM the jailer's AppArmor profile or SELinux context, and not the pod's
+    #[arg(long, help_heading = POD)]
+    pub keep_label: bool,
+    /// Keep this descriptor open in the VMM, so that a lock on it lasts as long as the VMM does
+    #[arg(long, value_name = "N", help_heading = POD, value_parser = value_parser!(i32).range(0..))]
+    pub hold_fd: Option<i32>,
+    /// Listen at this path, and have the VMM send its metrics to whoever connects
+    #[arg(long, value_name = "PATH", help_heading = POD)]
+    pub metrics_sock: Option<PathBuf>,
     /// Build no jail: run the VMM as the caller, in DIR, under Landlock
     #[arg(long, value_name = "DIR", help_heading = POD, requires = "pod_fd", conflicts_with_all = ["id", "uid"])]
     pub unprivileged: Option<PathBuf>,
 
     /// Set a value in the VM's own cgroup
     #[arg(long, value_name = "FILE=VALUE", help_heading = LIMITS, value_parser = parse_setting)]
-    pub cgroup: Vec<Setting>,
+    pub cgroup: Vec<CgroupSetting>,
     /// The cgroup version that --cgroup and --parent-cgroup mean
     #[arg(long, value_name = "1|2", help_heading = LIMITS, default_value_t = 1, value_parser = value_parser!(u8).range(1..=2))]
     pub cgroup_version: u8,
     /// The parent of the VM's own cgroup [default: the name of the VMM's file]
     #[arg(long, value_name = "PATH", help_heading = LIMITS, value_parser = parse_parent)]
     pub parent_cgroup: Option<PathBuf>,
-    /// fsize=BYTES or no-file=COUNT [default: no-file=2048]
+    /// fsize=BYTES or no-file=COUNT [default: no-file=2048, or for a launcher the hard limit]
     #[arg(long, value_name = "NAME=VALUE", help_heading = LIMITS, value_parser = parse_limit)]
     pub resource_limit: Vec<(Resource, u64)>,
 
@@ -99,17 +108,18 @@ pub struct Args {
 }
 
 impl Args {
-    pub fn names_a_pod(&self) -> bool {
-        self.pod_pid.is_some()
-            || self.pod_uuid.is_some()
-            || self.pod_socket.is_some()
-            || self.pod_fd.is_some()
+    pub fn targets_pod(&self) -> bool {
+        self.pod_pid.is_some() || self.pod_uuid.is_some() || self.has_launcher()
+    }
+
+    pub fn has_launcher(&self) -> bool {
+        self.pod_socket.is_some() || self.pod_fd.is_some()
     }
 }
 
-/// A value for one of a cgroup's files.
+/// The value of one `--cgroup` flag.
 #[derive(Debug, Clone)]
-pub struct Setting {
+pub struct CgroupSetting {
     pub controller: String,
     pub file: String,
     pub value: String,
@@ -123,7 +133,7 @@ pub fn parse_id(text: &str) -> Result<String, String> {
         .ok_or_else(|| "an id is 1 to 64 letters, digits and hyphens".into())
 }
 
-fn parse_setting(text: &str) -> Result<Setting, &'static str> {
+fn parse_setting(text: &str) -> Result<CgroupSetting, &'static str> {
     let parse = || {
         let (file, value) = text
             .split_once('=')
@@ -131,7 +141,7 @@ fn parse_setting(text: &str) -> Result<Setting, &'static str> {
         let (controller, _) = file
             .split_once('.')
             .filter(|(controller, _)| !controller.is_empty())?;
-        Some(Setting {
+        Some(CgroupSetting {
             controller: controller.into(),
             file: file.into(),
             value: value.into(),

@@ -1,10 +1,11 @@
-//! Errors that name the step that failed.
+//! Errors that say what the jailer was doing when it failed.
 
 use std::fmt::{self, Display};
 
+/// The result of a step of a launch.
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// A sentence for the operator.
+/// Why a launch failed, as one sentence for the operator.
 #[derive(Debug)]
 pub struct Error(pub String);
 
@@ -14,21 +15,22 @@ impl Display for Error {
     }
 }
 
-pub trait Step<T> {
-    /// Turns a failure into "cannot `step`: cause".
-    fn step(self, step: impl Display) -> Result<T>;
+/// Adds what was being done to an error.
+pub trait Context<T> {
+    /// Turns a failure into "cannot `action`: cause".
+    fn context(self, action: impl Display) -> Result<T>;
 }
 
-impl<T, E: Display> Step<T> for std::result::Result<T, E> {
-    fn step(self, step: impl Display) -> Result<T> {
-        self.map_err(|cause| Error(format!("cannot {step}: {cause}")))
+impl<T, E: Display> Context<T> for std::result::Result<T, E> {
+    fn context(self, action: impl Display) -> Result<T> {
+        self.map_err(|cause| Error(format!("cannot {action}: {cause}")))
     }
 }
 
 /// Returns a formatted [`Error`].
-macro_rules! refuse {
+macro_rules! bail {
     ($($text:tt)*) => {
         return Err($crate::error::Error(format!($($text)*)))
     };
 }
-pub(crate) use refuse;
+pub(crate) use bail;

@@ -1,11 +1,13 @@
 //! A launch from beginning to end: gather and check everything, then start the VMM.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
+use std::time::Duration;
 
-use launcher::protocol::Answer;
+use launcher::protocol::JailerMessage;
 use launcher::{Confinement, NetworkRequest};
 use rustix::fs::OFlags;
 use rustix::process::{Gid, Pid, Signal, Uid, getpid};
@@ -13,39 +15,48 @@ use rustix::thread::{CapabilitySet, LinkNameSpaceType, move_into_link_name_space
 
 use crate::args::{Args, parse_id};
 use crate::cgroup::{Cgroups, OwnCgroup};
-use crate::confine::{Plan, StartTime};
-use crate::error::{Result, Step, refuse};
-use crate::network::{self, Network, Rights};
-use crate::pod::{self, Connection, Launcher, Pod, Secret};
+use crate::confine::{SpawnConfig, StartTime};
+use crate::error::{Context, Result, bail};
+use crate::network::{self, Network, NetworkAccess};
+use crate::pod::{self, Label, LauncherConnection, LauncherInfo, Pod, Secret};
 use crate::privileges::{self, User};
-use crate::procfs::Proc;
+use crate::procfs::ProcFs;
 use crate::root::{Jail, Program};
-use crate::spawn::{self, Dhcp};
-use crate::sys::{self, Signals};
+use crate::spawn::{self, DhcpServerConfig};
+use crate::sys::{self, SignalSet};
 
-/// The name under which the launcher's API socket is lent.
+/// The name under which the VMM is passed the launcher's API socket.
 const API_SOCKET: &str = "api.sock";
+const METRICS_SOCKET: &str = "metrics.sock";
+
+/// The most that a launch into a pod may take. Each wait that we know of has a shorter timeout and
+/// a message. This is for the rest, such as closing a socket that the pod has set to linger.
+const WATCHDOG_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Returns the jailer's exit status.
 pub fn run(args: &Args, started: StartTime) -> Result<u8> {
     let privileged = rustix::thread::capabilities(None)
         .is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_ADMIN));
     if !privileged && args.unprivileged.is_none() {
-        refuse!("cannot build a jail without root's privileges (CAP_SYS_ADMIN)");
+        bail!("cannot build a jail without root's privileges (CAP_SYS_ADMIN)");
     }
-    let proc = Proc::open(&args.proc)?;
-    if args.names_a_pod() && args.unprivileged.is_none() {
-        pod::run_from_read_only_mount(&args.proc).step("protect the jailer's file from the pod")?;
+    let proc = ProcFs::open(&args.proc)?;
+    if args.targets_pod() && args.unprivileged.is_none() {
+        pod::run_from_read_only_mount(&args.proc)
+            .context("protect the jailer's file from the pod")?;
+    }
+    if args.targets_pod() {
+        sys::set_watchdog(WATCHDOG_TIMEOUT);
     }
     let connection = match (args.pod_fd, &args.pod_socket) {
-        (Some(fd), _) => Some(Connection::inherit(fd)?),
-        (_, Some(path)) => Some(Connection::dial(&args.proc, path)?),
+        (Some(fd), _) => Some(LauncherConnection::inherit(fd)?),
+        (_, Some(path)) => Some(LauncherConnection::connect(&args.proc, path)?),
         _ => None,
     };
     let result = launch(args, started, &proc, connection.as_ref());
     if let (Err(error), Some(connection)) = (&result, connection) {
         // The error is printed too, in case the launcher no longer listens.
-        let _ = connection.tell(&Answer::Refused(error.to_string()), &[]);
+        let _ = connection.send(&JailerMessage::Refused(error.to_string()), &[]);
     }
     result
 }
@@ -61,15 +72,15 @@ pub fn clean_up(args: &Args) -> Result<()> {
     if !Jail::path(&args.chroot_base_dir, &name, id).exists() {
         return Ok(());
     }
-    let proc = Proc::open(&args.proc)?;
+    let proc = ProcFs::open(&args.proc)?;
     Jail::claim(&proc, &args.chroot_base_dir, &name, id)?.remove(&proc)
 }
 
 fn launch(
     args: &Args,
     started: StartTime,
-    proc: &Proc,
-    connection: Option<&Connection>,
+    proc: &ProcFs,
+    connection: Option<&LauncherConnection>,
 ) -> Result<u8> {
     sys::keep_child_statuses();
     let (pod, launcher) = find_pod(args, proc, connection)?;
@@ -77,43 +88,45 @@ fn launch(
         Some(launcher) if args.network.is_empty() => launcher.request.networks.clone(),
         _ => args.network.clone(),
     };
-    let rights = enter_network(args, proc, pod.as_ref(), launcher.as_ref(), &requests)?;
-    let mut plan = prepare(args, started, proc, pod, launcher)?;
+    let access = enter_network(args, proc, pod.as_ref(), launcher.as_ref(), &requests)?;
+    let mut config = prepare(args, started, proc, pod, launcher)?;
 
     let detach = args.daemonize || args.new_pid_ns || connection.is_some();
-    if !detach && plan.pod.is_none() && requests.is_empty() {
-        plan.jail
+    if !detach && config.pod.is_none() && requests.is_empty() {
+        config
+            .jail
             .iter_mut()
             .try_for_each(|jail| jail.record_vmm(proc, getpid()))?;
-        return spawn::in_place(&plan);
+        return spawn::in_place(&config);
     }
 
-    // From here on a failure has to be undone, so signals wait.
-    let signals =
-        Signals::block_only(&[libc::SIGTERM, libc::SIGINT, libc::SIGCHLD]).step("block signals")?;
-    let mut network = Network::bind(&requests, rights)?;
-    plan.lent.append(&mut network.lent);
+    // From here on a failure has to be undone, so signals are blocked until that is done.
+    let signals = SignalSet::block_only(&[libc::SIGTERM, libc::SIGINT, libc::SIGCHLD])
+        .context("block signals")?;
+    let mut network = Network::bind(&requests, access)?;
+    config.passed_fds.append(&mut network.passed_fds);
     let dhcp = match connection {
-        None if !network.responder_taps.is_empty() => Some(Dhcp {
+        None if !network.responder_taps.is_empty() => Some(DhcpServerConfig {
             interfaces: &network.interfaces,
             taps: std::mem::take(&mut network.responder_taps),
-            root: resolver_root(proc, plan.pod.as_ref())?,
+            root: resolver_root(proc, config.pod.as_ref())?,
         }),
         _ => None,
     };
-    if let Some(jail) = plan.jail.as_ref().filter(|_| !requests.is_empty()) {
+    if let Some(jail) = config.jail.as_ref().filter(|_| !requests.is_empty()) {
         jail.publish("network.json", &network.describe())?;
     }
-    let vmm = spawn::forked(&plan, dhcp, !detach)?;
+    let vmm = spawn::forked(&config, dhcp, !detach)?;
 
     let mut announce = || {
-        plan.jail
+        config
+            .jail
             .iter_mut()
             .try_for_each(|jail| jail.record_vmm(proc, vmm.pid))?;
         let Some(connection) = connection else {
             return Ok(());
         };
-        let confinement = if plan.user.is_some() {
+        let confinement = if config.user.is_some() {
             Confinement::Jail
         } else {
             Confinement::Landlock
@@ -123,8 +136,8 @@ fn launch(
             .chain(&network.responder_taps)
             .map(AsFd::as_fd)
             .collect();
-        connection.tell(
-            &Answer::Launched {
+        connection.send(
+            &JailerMessage::Launched {
                 pid: vmm.inner_pid,
                 confinement,
                 interfaces: network.interfaces.clone(),
@@ -137,20 +150,21 @@ fn launch(
     if detach {
         return Ok(0);
     }
-    let user = plan.user.take();
-    drop(plan);
+    let user = config.user.take();
+    drop(config);
+    sys::set_watchdog(Duration::ZERO);
     privileges::drop_all(user.as_ref()).inspect_err(|_| vmm.signal(Signal::KILL))?;
-    vmm.attend(&signals)
+    vmm.wait_forwarding_signals(&signals)
 }
 
 fn find_pod(
     args: &Args,
-    proc: &Proc,
-    connection: Option<&Connection>,
-) -> Result<(Option<Pod>, Option<Launcher>)> {
+    proc: &ProcFs,
+    connection: Option<&LauncherConnection>,
+) -> Result<(Option<Pod>, Option<LauncherInfo>)> {
     let (pod, launcher) = if let Some(connection) = connection {
         connection
-            .hear(proc)
+            .receive_request(proc)
             .map(|(pod, launcher)| (pod, Some(launcher)))?
     } else if let (Some(uuid), Some(file)) = (&args.pod_uuid, &args.secret_file) {
         (pod::find_by_uuid(proc, uuid, &Secret::read(file)?)?, None)
@@ -160,7 +174,7 @@ fn find_pod(
         return Ok((None, None));
     };
     if pod.shares_host_pids(args.within_pod) && !args.allow_host_pid {
-        refuse!(
+        bail!(
             "process {} is in the host's PID namespace, so it is not in a pod of its own; --allow-host-pid accepts that",
             pod.process.pid.as_raw_pid()
         );
@@ -171,48 +185,49 @@ fn find_pod(
 /// Joins the VM's network namespace, and works out what may be done there.
 fn enter_network(
     args: &Args,
-    proc: &Proc,
+    proc: &ProcFs,
     pod: Option<&Pod>,
-    launcher: Option<&Launcher>,
+    launcher: Option<&LauncherInfo>,
     requests: &[NetworkRequest],
-) -> Result<Rights> {
+) -> Result<NetworkAccess> {
     if args.unprivileged.is_some() {
-        return Ok(Rights::Unprivileged);
+        return Ok(NetworkAccess::Unprivileged);
     }
     if let Some(path) = &args.netns {
-        let step = format!("enter the network namespace {}", path.display());
-        let namespace = File::open(path).step(&step)?;
+        let action = format!("enter the network namespace {}", path.display());
+        let namespace = File::open(path).context(&action)?;
         move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))
-            .step(step)?;
+            .context(action)?;
     }
     pod.into_iter().try_for_each(Pod::enter_network)?;
     let matters = !requests.is_empty() || (pod.is_some() && !args.allow_host_network);
-    if !matters || !network::is_the_hosts(proc, args.within_pod)? {
-        return Ok(Rights::Pod);
+    if !matters || !network::is_host_namespace(proc, args.within_pod)? {
+        return Ok(NetworkAccess::Pod);
     }
     if let Some(pod) = pod.filter(|_| !args.allow_host_network) {
-        refuse!(
+        bail!(
             "process {} is in the host's network namespace, so it is not in a pod of its own; --allow-host-network accepts that",
             pod.process.pid.as_raw_pid()
         );
     }
-    // The jailer opens a tap with its own privilege, which it lends only to someone who has as much.
+    // The jailer opens the tap as root. Doing that for another user would give them any tap on
+    // the host.
     let asked_by_root =
         !args.network.is_empty() || launcher.is_none_or(|launcher| launcher.user.uid.is_root());
     Ok(if asked_by_root {
-        Rights::HostTaps
+        NetworkAccess::HostTaps
     } else {
-        Rights::Nothing
+        NetworkAccess::Denied
     })
 }
 
 fn prepare<'a>(
     args: &'a Args,
     started: StartTime,
-    proc: &Proc,
+    proc: &'a ProcFs,
     pod: Option<Pod>,
-    launcher: Option<Launcher>,
-) -> Result<Plan<'a>> {
+    launcher: Option<LauncherInfo>,
+) -> Result<SpawnConfig<'a>> {
     let user = match (args.uid.zip(args.gid), &pod) {
         _ if args.unprivileged.is_some() => None,
         (Some((uid, gid)), Some(pod)) => Some(pod.user(uid, gid)?),
@@ -224,8 +239,9 @@ fn prepare<'a>(
         (None, _) => launcher.as_ref().map(|launcher| launcher.user.clone()),
     };
     let program = Program::locate(&args.exec_file)?;
-    let mut plan = Plan {
+    let mut config = SpawnConfig {
         args,
+        proc,
         started,
         id: args.id.clone().unwrap_or_default(),
         program: if user.is_some() {
@@ -235,15 +251,21 @@ fn prepare<'a>(
         },
         user,
         pod,
+        label: None,
         cgroups: Cgroups::default(),
         jail: None,
         stdio: None,
-        lent: Vec::new(),
-        lifeline: None,
+        passed_fds: Vec::new(),
+        liveness_pipe: None,
+        held: args
+            .hold_fd
+            .map(sys::inherited)
+            .transpose()
+            .context("use the descriptor of --hold-fd")?,
         vmm_args: args.vmm_args.clone(),
     };
     if let Some(launcher) = launcher {
-        take_handover(&mut plan, launcher)?;
+        apply_launch_request(&mut config, launcher)?;
     }
     if args.daemonize {
         let null = || {
@@ -252,69 +274,99 @@ fn prepare<'a>(
                 .write(true)
                 .open("/dev/null")
                 .map(OwnedFd::from)
-                .step("open /dev/null")
+                .context("open /dev/null")
         };
-        plan.stdio = Some([null()?, null()?, null()?]);
+        config.stdio = Some([null()?, null()?, null()?]);
     }
-    if let Some(pod) = &plan.pod {
+    if let Some(pod) = &config.pod {
         // The pod's device cgroup may forbid the VMM to open it.
-        plan.lent.push(("/dev/kvm".into(), open_kvm()?));
-        if plan.user.is_some() {
-            plan.cgroups = Cgroups::of_pod(proc, &pod.process)?;
-            pod.share_oom_score(&proc.myself()?)?;
+        config.passed_fds.push(("/dev/kvm".into(), open_kvm()?));
+        if config.user.is_some() {
+            config.cgroups = Cgroups::of_pod(proc, &pod.process)?;
+            let myself = proc.myself()?;
+            pod.copy_oom_score(&myself)?;
+            config.label = Label::of(&pod.process)
+                .filter(|label| !args.keep_label && Some(label) != Label::of(&myself).as_ref());
         }
     }
-    if let (Some(id), Some(user)) = (&args.id, &plan.user) {
-        let jail = plan.jail.insert(Jail::claim(
+    if let Some(path) = &args.metrics_sock {
+        add_metrics_socket(&mut config, path)?;
+    }
+    if let (Some(id), Some(user)) = (&args.id, &config.user) {
+        let jail = config.jail.insert(Jail::claim(
             proc,
             &args.chroot_base_dir,
-            &plan.program.name,
+            &config.program.name,
             id,
         )?);
-        jail.furnish(user)?;
-        if plan.pod.is_none() {
+        jail.populate(user)?;
+        if config.pod.is_none() {
             let parent = args
                 .parent_cgroup
                 .as_deref()
-                .unwrap_or(Path::new(&plan.program.name));
-            plan.cgroups =
+                .unwrap_or(Path::new(&config.program.name));
+            config.cgroups =
                 OwnCgroup { parent, id }.create(proc, args, |folder| jail.record_cgroup(folder))?;
         }
     }
-    Ok(plan)
+    Ok(config)
 }
 
-/// The launcher's wishes become VMM flags only through here, each checked.
-fn take_handover(plan: &mut Plan, launcher: Launcher) -> Result<()> {
-    let Launcher {
+/// This is the only place where a launcher's options become flags of the VMM, so each is checked.
+fn apply_launch_request(config: &mut SpawnConfig, launcher: LauncherInfo) -> Result<()> {
+    let LauncherInfo {
         request,
         stdio,
         api,
-        lifeline,
+        liveness_pipe,
         ..
     } = launcher;
-    if plan.args.id.is_none() {
-        plan.id = parse_id(&request.id).step("use the launcher's VM id")?;
+    if config.args.id.is_none() {
+        config.id = parse_id(&request.id).context("use the launcher's VM id")?;
     }
     let mut flags = vec!["--api-sock", API_SOCKET, "--enable-pci"];
     if let Some(level) = &request.log_level {
         if !["off", "error", "warn", "warning", "info", "debug", "trace"]
             .contains(&level.to_lowercase().as_str())
         {
-            refuse!("the log level must be off, error, warn, info, debug or trace");
+            bail!("the log level must be off, error, warn, info, debug or trace");
         }
         flags.extend(["--level", level]);
     }
     if request.json_logs {
         flags.extend(["--log-format", "json"]);
     }
-    if plan.user.is_none() {
+    if config.user.is_none() {
         flags.push("--landlock");
     }
-    plan.vmm_args.splice(..0, flags.into_iter().map(Into::into));
-    plan.lent.push((API_SOCKET.into(), api));
-    plan.stdio = Some(stdio);
-    plan.lifeline = Some(lifeline);
+    config
+        .vmm_args
+        .splice(..0, flags.into_iter().map(Into::into));
+    config.passed_fds.push((API_SOCKET.into(), api));
+    config.stdio = Some(stdio);
+    config.liveness_pipe = Some(liveness_pipe);
+    Ok(())
+}
+
+/// The socket is made here because its path is outside the VMM's root.
+fn add_metrics_socket(config: &mut SpawnConfig, path: &Path) -> Result<()> {
+    let bind = || {
+        // The socket of an earlier VMM.
+        if fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket()) {
+            fs::remove_file(path)?;
+        }
+        socket_path::bind(path)
+    };
+    let listener = match &config.label {
+        Some(label) => label.apply_to_sockets(config.proc, bind)?,
+        None => bind(),
+    };
+    let listener = listener.context(format_args!("listen on {}", path.display()))?;
+    config
+        .passed_fds
+        .push((METRICS_SOCKET.into(), listener.into()));
+    let flags = ["--metrics-sock", METRICS_SOCKET];
+    config.vmm_args.splice(..0, flags.map(Into::into));
     Ok(())
 }
 
@@ -324,13 +376,13 @@ fn open_kvm() -> Result<OwnedFd> {
         io::ErrorKind::PermissionDenied => "KVM is forbidden to this user; join the group that owns the device (usually kvm), or give the container the device".into(),
         _ => error.to_string(),
     });
-    kvm.map(OwnedFd::from).step("open /dev/kvm")
+    kvm.map(OwnedFd::from).context("open /dev/kvm")
 }
 
 /// The root folder whose `/etc/resolv.conf` the guest gets. Nothing in it is opened here.
-fn resolver_root(proc: &Proc, pod: Option<&Pod>) -> Result<OwnedFd> {
+fn resolver_root(proc: &ProcFs, pod: Option<&Pod>) -> Result<OwnedFd> {
     let myself = proc.myself()?;
     pod.map_or(&myself, |pod| &pod.process)
         .open("root", OFlags::PATH)
-        .step("find the pod's root folder")
+        .context("find the pod's root folder")
 }

@@ -1,7 +1,7 @@
 //! `husk-jailer` enters a pod, binds its network, drops every privilege and starts the VMM.
 //!
-//! It stays single-threaded throughout: it forks, and it changes namespaces and credentials, which
-//! belong to a thread.
+//! It stays single-threaded throughout, because it forks, and because Linux changes namespaces and
+//! credentials for the calling thread only.
 
 mod args;
 mod cgroup;

@@ -8,18 +8,18 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{AtFlags, Mode, OFlags};
 use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open};
 
-use crate::error::{Result, Step, refuse};
+use crate::error::{Context, Result, bail};
 
 /// Above the most that the kernel lets a program's environment be.
 const MAX_FILE_LEN: u64 = 8 << 20;
 
 /// A `/proc` of the jailer's own PID namespace.
-pub struct Proc(PathBuf);
+pub struct ProcFs(PathBuf);
 
-impl Proc {
+impl ProcFs {
     pub fn open(path: &Path) -> Result<Self> {
         if fs::read_link(path.join("self")).ok() != Some(getpid().as_raw_pid().to_string().into()) {
-            refuse!(
+            bail!(
                 "{} is not the /proc of the jailer's PID namespace; a jailer in a container must share the host's (hostPID)",
                 path.display()
             );
@@ -39,7 +39,7 @@ impl Proc {
 
     pub fn myself(&self) -> Result<Process> {
         self.process(getpid())
-            .step("look at the jailer's own process")
+            .context("look at the jailer's own process")
     }
 
     pub fn processes(&self) -> io::Result<impl Iterator<Item = Process>> {
@@ -57,7 +57,7 @@ impl Proc {
     }
 }
 
-/// One process. Its folder dies with it, so a successor with the same id is never read.
+/// A process's open folder in `/proc`. Reads fail once it has ended, even if another gets its id.
 pub struct Process {
     pub pid: Pid,
     folder: OwnedFd,
@@ -83,6 +83,11 @@ impl Process {
 
     pub fn read_text(&self, name: &str) -> io::Result<String> {
         Ok(String::from_utf8_lossy(&self.read(name)?).into_owned())
+    }
+
+    /// The process's mounts, in the order of mounting.
+    pub fn mounts(&self) -> io::Result<Vec<mountinfo::Mount>> {
+        Ok(mountinfo::parse(&self.read("mountinfo")?).collect())
     }
 
     /// The identity of one of the process's namespaces.
@@ -113,19 +118,9 @@ impl Process {
     }
 
     /// A pidfd for this very process.
-    pub fn hold(&self) -> io::Result<OwnedFd> {
+    pub fn pidfd(&self) -> io::Result<OwnedFd> {
         let pidfd = pidfd_open(self.pid, PidfdFlags::empty())?;
-        // If it is alive now, its id was its own a moment ago.
+        // If the process is still alive, its id cannot have been reused before the call above.
         self.start_time().map(|_| pidfd)
     }
-}
-
-/// A path as `mountinfo` writes it.
-pub fn unescape(field: &str) -> PathBuf {
-    field
-        .replace("\\040", " ")
-        .replace("\\011", "\t")
-        .replace("\\012", "\n")
-        .replace("\\134", "\\")
-        .into()
 }

@@ -1,16 +1,18 @@
 //! The processes between the jailer and the VMM.
 //!
 //! ```text
-//! jailer ── worker ── [go-between] ── VMM ── [DHCP server, where no launcher runs one]
+//! jailer ── worker ── [intermediate] ── VMM ── [DHCP server, where no launcher runs one]
 //! ```
 //!
 //! The jailer keeps its privilege until the VMM runs, so that it can undo a failed launch. The
-//! worker gives up its own, and every descriptor of the host's, before it forks into the pod, where
-//! others can see it. The go-between leaves the VMM an orphan there, for the pod's init to adopt.
+//! worker drops its own, and closes every descriptor of the host's, before it forks into the pod,
+//! where the pod's processes can see it. The intermediate process is the middle of a double fork:
+//! it exits at once, so that the pod's init adopts the VMM.
 
 use std::io::{self, Read};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
 
 use launcher::protocol::{self, Received};
 use launcher::{Dns, GuestInterface, Responder};
@@ -19,15 +21,19 @@ use rustix::io::retry_on_intr;
 use rustix::process::{self, Pid, PidfdFlags, Signal, WaitOptions};
 use serde::{Deserialize, Serialize};
 
-use crate::confine::{Plan, cpu_time};
-use crate::error::{Error, Result, Step, refuse};
-use crate::sys::{self, Signals};
+use crate::confine::{SpawnConfig, cpu_time};
+use crate::error::{Context, Error, Result, bail};
+use crate::privileges;
+use crate::sys::{self, SignalSet};
 
 const MAX_RESOLV_CONF_LEN: u64 = 64 * 1024;
+/// From the fork to the VMM's `execve`. In between, the pod can stop our processes with a signal.
+const START_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// What the worker and the VMM-to-be tell the jailer. After `Ready`, silence means that exec worked.
+/// What a forked process tells the jailer. The socket closes on exec, so if it closes after `Ready`
+/// with no `Failed`, the VMM runs.
 #[derive(Serialize, Deserialize)]
-enum Report {
+enum ChildMessage {
     /// Comes with a pidfd. The id is the one in the VMM's own PID namespace.
     Ready {
         inner_pid: u32,
@@ -36,14 +42,14 @@ enum Report {
 }
 
 /// A VMM that has been started.
-pub struct Vmm {
+pub struct SpawnedVmm {
     pub pid: Pid,
     pub inner_pid: u32,
     pub pidfd: OwnedFd,
 }
 
-/// What a DHCP server beside the VMM serves.
-pub struct Dhcp<'a> {
+/// The input of the DHCP server that runs beside a VMM without a launcher.
+pub struct DhcpServerConfig<'a> {
     pub interfaces: &'a [GuestInterface],
     pub taps: Vec<OwnedFd>,
     /// The root folder that holds the `/etc/resolv.conf` to pass on.
@@ -51,57 +57,82 @@ pub struct Dhcp<'a> {
 }
 
 /// Turns this very process into the VMM, as Firecracker's jailer does.
-pub fn in_place(plan: &Plan) -> Result<u8> {
-    plan.enter()?;
-    plan.seal()?;
-    sys::close_others_then(&plan.descriptors(), |closed| {
-        let Err(error) = closed.step("close descriptors").and_then(|()| plan.exec(0));
+pub fn in_place(config: &SpawnConfig) -> Result<u8> {
+    config.enter()?;
+    config.drop_privileges()?;
+    sys::close_others_then(&config.descriptors(), |closed| {
+        let Err(error) = closed
+            .context("close descriptors")
+            .and_then(|()| config.exec(0));
         eprintln!("husk-jailer: {error}");
         1
     })
 }
 
-/// Starts the VMM in a new process. With `stay`, that becomes a child of this one.
-pub fn forked(plan: &Plan, dhcp: Option<Dhcp>, stay: bool) -> Result<Vmm> {
-    let step = "start the VMM's process";
-    if stay {
-        process::set_child_subreaper(Some(process::getpid())).step(step)?;
+/// Starts the VMM in a new process. With `stays_parent`, that becomes a child of this one.
+pub fn forked(
+    config: &SpawnConfig,
+    dhcp: Option<DhcpServerConfig>,
+    stays_parent: bool,
+) -> Result<SpawnedVmm> {
+    let action = "start the VMM's process";
+    if stays_parent {
+        process::set_child_subreaper(Some(process::getpid())).context(action)?;
     }
-    let (reports, reporter) = UnixStream::pair().step(step)?;
-    rustix::net::sockopt::set_socket_passcred(&reports, true).step(step)?;
-    let spent = cpu_time();
-    let Some(worker) = sys::fork().step(step)? else {
-        let Err(error) = work(plan, dhcp, stay, &reporter, spent);
-        sys::exit(report_failure(&reporter, error));
+    let (parent_socket, child_socket) = UnixStream::pair().context(action)?;
+    rustix::net::sockopt::set_socket_passcred(&parent_socket, true).context(action)?;
+    let parent_cpu_time = cpu_time();
+    let Some(worker) = sys::fork().context(action)? else {
+        let Err(error) = run_worker(config, dhcp, stays_parent, &child_socket, parent_cpu_time);
+        sys::exit(report_failure(&child_socket, error));
     };
-    drop(reporter);
+    drop(child_socket);
 
-    let mut outcome = Err(Error(
-        "the VMM's process was killed before it could start".into(),
-    ));
-    while let Ok(Received {
-        message,
-        mut descriptors,
-        sender,
-    }) = protocol::receive(&reports, None)
-    {
-        outcome = match (message, sender, descriptors.pop()) {
-            (Report::Ready { inner_pid }, Some(sender), Some(pidfd)) => Ok(Vmm {
-                pid: sender.pid,
-                inner_pid,
-                pidfd,
-            }),
-            (Report::Failed(reason), ..) => Err(Error(reason)),
-            _ => outcome,
-        };
+    let outcome = await_exec(&parent_socket);
+    if outcome.is_err() {
+        // The worker leads the process group of all that it has forked, unless it is not yet so far.
+        let _ = process::kill_process(worker, Signal::KILL);
+        let _ = process::kill_process_group(worker, Signal::KILL);
     }
     reap(worker);
     outcome
 }
 
-fn report_failure(reporter: &UnixStream, error: Error) -> i32 {
+/// Reads reports until every process has closed its end, by running the VMM or by ending.
+fn await_exec(parent_socket: &UnixStream) -> Result<SpawnedVmm> {
+    let deadline = Instant::now() + START_TIMEOUT;
+    let mut vmm = None;
+    loop {
+        let Received {
+            message,
+            mut descriptors,
+            sender,
+        } = match protocol::receive(parent_socket, Some(deadline)) {
+            Ok(received) => received,
+            Err(error) if error.kind() == io::ErrorKind::TimedOut => bail!(
+                "the VMM's process did not start within {} s; the pod has stopped it, or is frozen",
+                START_TIMEOUT.as_secs()
+            ),
+            Err(_) => break,
+        };
+        match (message, sender, descriptors.pop()) {
+            (ChildMessage::Ready { inner_pid }, Some(sender), Some(pidfd)) => {
+                vmm = Some(SpawnedVmm {
+                    pid: sender.pid,
+                    inner_pid,
+                    pidfd,
+                });
+            }
+            (ChildMessage::Failed(reason), ..) => return Err(Error(reason)),
+            _ => {}
+        }
+    }
+    vmm.ok_or_else(|| Error("the VMM's process was killed before it could start".into()))
+}
+
+fn report_failure(child_socket: &UnixStream, error: Error) -> i32 {
     // If the jailer is gone, there is nobody to tell.
-    let _ = protocol::send(reporter, &Report::Failed(error.0), &[]);
+    let _ = protocol::send(child_socket, &ChildMessage::Failed(error.0), &[]);
     1
 }
 
@@ -109,21 +140,21 @@ fn reap(child: Pid) {
     let _ = retry_on_intr(|| process::waitpid(Some(child), WaitOptions::empty()));
 }
 
-fn work(
-    plan: &Plan,
-    dhcp: Option<Dhcp>,
-    stay: bool,
-    reporter: &UnixStream,
-    spent: u64,
+fn run_worker(
+    config: &SpawnConfig,
+    dhcp: Option<DhcpServerConfig>,
+    stays_parent: bool,
+    child_socket: &UnixStream,
+    parent_cpu_time: u64,
 ) -> Result<std::convert::Infallible> {
-    process::setsid().step("start a session")?;
-    plan.enter()?;
-    plan.seal()?;
+    process::setsid().context("start a session")?;
+    config.enter()?;
+    config.drop_privileges()?;
 
-    let mut keep = plan.descriptors();
-    keep.push(reporter.as_raw_fd());
+    let mut keep = config.descriptors();
+    keep.push(child_socket.as_raw_fd());
     let dhcp = dhcp.map(
-        |Dhcp {
+        |DhcpServerConfig {
              interfaces,
              taps,
              root,
@@ -136,30 +167,31 @@ fn work(
     );
     sys::close_others_then(&keep, |closed| {
         let become_vmm = || {
-            closed.step("close descriptors")?;
-            let spent = spent + cpu_time();
-            let step = "fork the VMM's process";
-            if plan.pod.is_some()
-                && !stay
-                && let Some(go_between) = sys::fork().step(step)?
+            closed.context("close descriptors")?;
+            let parent_cpu_time = parent_cpu_time + cpu_time();
+            let action = "fork the VMM's process";
+            if config.pod.is_some()
+                && !stays_parent
+                && let Some(intermediate) = sys::fork().context(action)?
             {
-                reap(go_between);
+                reap(intermediate);
                 return Ok(());
             }
-            if sys::fork().step(step)?.is_some() {
+            if sys::fork().context(action)?.is_some() {
                 return Ok(());
             }
-            let pidfd = process::pidfd_open(process::getpid(), PidfdFlags::empty()).step(step)?;
+            let pidfd =
+                process::pidfd_open(process::getpid(), PidfdFlags::empty()).context(action)?;
             if let Some((responder, taps)) = dhcp {
                 start_dhcp(responder, taps, pidfd.as_fd())?;
             }
-            let ready = Report::Ready {
+            let ready = ChildMessage::Ready {
                 inner_pid: std::process::id(),
             };
-            protocol::send(reporter, &ready, &[pidfd.as_fd()]).step(step)?;
-            plan.exec(spent).map(drop)
+            protocol::send(child_socket, &ready, &[pidfd.as_fd()]).context(action)?;
+            config.exec(parent_cpu_time).map(drop)
         };
-        become_vmm().map_or_else(|error| report_failure(reporter, error), |()| 0)
+        become_vmm().map_or_else(|error| report_failure(child_socket, error), |()| 0)
     })
 }
 
@@ -168,17 +200,18 @@ fn work(
 /// It has to be in the pod's PID namespace, whose init ends last. A runtime that found it still in
 /// the cgroup after that would leave the cgroup behind.
 fn start_dhcp(responder: Responder, mut keep: Vec<RawFd>, vmm: BorrowedFd) -> Result<()> {
-    let step = "start the DHCP server";
-    if sys::fork().step(step)?.is_some() {
+    let action = "start the DHCP server";
+    if sys::fork().context(action)?.is_some() {
         return Ok(());
     }
     keep.push(vmm.as_raw_fd());
     sys::close_others_then(&keep, |closed| {
         let serve = || {
-            closed.step(step)?;
-            Signals::block_only(&[]).step(step)?;
-            rustix::thread::set_name(c"husk-dhcp").step(step)?;
-            responder.serve(vmm).step("serve DHCP")
+            closed.context(action)?;
+            privileges::drop_spare_group()?;
+            SignalSet::block_only(&[]).context(action)?;
+            rustix::thread::set_name(c"husk-dhcp").context(action)?;
+            responder.serve(vmm).context("serve DHCP")
         };
         serve()
             .inspect_err(|error| eprintln!("husk-jailer: {error}"))
@@ -204,23 +237,25 @@ fn resolv_conf(root: OwnedFd) -> io::Result<String> {
     Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
-impl Vmm {
+impl SpawnedVmm {
     pub fn signal(&self, signal: Signal) {
         // It can only fail for a VMM that has already ended.
         let _ = process::pidfd_send_signal(&self.pidfd, signal);
     }
 
     /// Passes signals on until the VMM ends, and returns its status as a shell would.
-    pub fn attend(&self, signals: &Signals) -> Result<u8> {
+    pub fn wait_forwarding_signals(&self, signals: &SignalSet) -> Result<u8> {
         loop {
-            match process::waitpid(Some(self.pid), WaitOptions::NOHANG).step("wait for the VMM")? {
+            match process::waitpid(Some(self.pid), WaitOptions::NOHANG)
+                .context("wait for the VMM")?
+            {
                 None => {}
                 Some((_, status)) => match status
                     .exit_status()
                     .or(status.terminating_signal().map(|signal| 128 + signal))
                 {
                     Some(status) => return Ok(status as u8),
-                    None => refuse!("the VMM ended in an unknown way"),
+                    None => bail!("the VMM ended in an unknown way"),
                 },
             }
             if let Some(signal) =

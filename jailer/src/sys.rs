@@ -5,6 +5,7 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::ptr;
+use std::time::Duration;
 
 use libc::c_int;
 use rustix::process::Pid;
@@ -119,7 +120,7 @@ pub fn peer_groups(socket: BorrowedFd) -> io::Result<Vec<u32>> {
 }
 
 /// Has the kernel kill this process, even after exec, when the pipe's last writer closes it.
-pub fn die_with_writer(pipe: BorrowedFd) -> io::Result<()> {
+pub fn kill_when_pipe_closes(pipe: BorrowedFd) -> io::Result<()> {
     let own_pid = std::process::id() as c_int;
     for (command, value) in [
         (libc::F_SETOWN, own_pid),
@@ -132,10 +133,36 @@ pub fn die_with_writer(pipe: BorrowedFd) -> io::Result<()> {
     Ok(())
 }
 
-/// A set of signals.
-pub struct Signals(libc::sigset_t);
+/// Sets the file system group id to the saved group id.
+pub fn use_saved_group_for_files() -> io::Result<()> {
+    let [mut real, mut effective, mut saved] = [0; 3];
+    // SAFETY: the kernel writes one id to each of three live values. `setfsgid` takes a plain one.
+    let now = unsafe {
+        check(libc::getresgid(&mut real, &mut effective, &mut saved))?;
+        libc::setfsgid(saved);
+        // It reports no error, only the previous id.
+        libc::setfsgid(saved)
+    };
+    if now as u32 == saved {
+        Ok(())
+    } else {
+        Err(io::ErrorKind::PermissionDenied.into())
+    }
+}
 
-impl Signals {
+/// Has the kernel end this process after so long, whatever it is waiting for. Zero cancels that.
+pub fn set_watchdog(timeout: Duration) {
+    // SAFETY: the default action installs no handler, and `alarm` takes a plain value.
+    unsafe {
+        libc::signal(libc::SIGALRM, libc::SIG_DFL);
+        libc::alarm(timeout.as_secs() as u32);
+    }
+}
+
+/// A set of signals.
+pub struct SignalSet(libc::sigset_t);
+
+impl SignalSet {
     /// Blocks these signals and no others.
     pub fn block_only(signals: &[c_int]) -> io::Result<Self> {
         let mut set = MaybeUninit::uninit();

@@ -6,6 +6,46 @@ metadata:
   labels:
     pod-security.kubernetes.io/enforce: privileged
 ---
+# GKE admits system-node-critical pods only to namespaces that have a quota for them.
+apiVersion: v1
+kind: ResourceQuota
+metadata:
+  name: critical-pods
+  namespace: husk-system
+spec:
+  hard:
+    pods: 1G
+  scopeSelector:
+    matchExpressions:
+      - { scopeName: PriorityClass, operator: In, values: [system-node-critical] }
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: husk-node
+  namespace: husk-system
+---
+# OpenShift admits a privileged pod only if its account has this. Elsewhere it grants nothing.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: husk-node
+  namespace: husk-system
+rules:
+  - apiGroups: [security.openshift.io]
+    resources: [securitycontextconstraints]
+    resourceNames: [privileged]
+    verbs: [use]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: husk-node
+  namespace: husk-system
+roleRef: { apiGroup: rbac.authorization.k8s.io, kind: Role, name: husk-node }
+subjects:
+  - { kind: ServiceAccount, name: husk-node, namespace: husk-system }
+---
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -21,6 +61,9 @@ spec:
     metadata:
       labels:
         app.kubernetes.io/name: husk-node
+      annotations:
+        prometheus.io/scrape: "true"
+        prometheus.io/port: "9703"
     spec:
       nodeSelector:
         kubernetes.io/arch: amd64
@@ -29,13 +72,17 @@ spec:
       tolerations:
         - operator: Exists
       priorityClassName: system-node-critical
+      serviceAccountName: husk-node
       automountServiceAccountToken: false
       # The jailer finds a pod's process, and enters its namespaces and cgroup.
       hostPID: true
       containers:
         - name: husk-node
           image: localhost/husk:0.1.0
-          command: [/usr/bin/husk-node, --host-dev=/host/dev]
+          # Leave out --no-pod-devices if pods run a VMM of their own, and not `husk run`.
+          command: [/usr/bin/husk-node, --host-dev=/host/dev, --no-pod-devices, --metrics-port=9703]
+          ports:
+            - { name: metrics, containerPort: 9703 }
           securityContext:
             privileged: true
             readOnlyRootFilesystem: true
@@ -57,13 +104,18 @@ spec:
           volumeMounts:
             - { name: state, mountPath: /var/lib/husk }
             - { name: plugins, mountPath: /var/lib/kubelet/device-plugins }
+            - { name: pod-resources, mountPath: /var/lib/kubelet/pod-resources }
             - { name: cgroups, mountPath: /sys/fs/cgroup }
             - { name: dev, mountPath: /host/dev }
       volumes:
         - name: state
           hostPath: { path: /var/lib/husk, type: DirectoryOrCreate }
+        # The kubelet keeps this folder here whatever its --root-dir is.
         - name: plugins
           hostPath: { path: /var/lib/kubelet/device-plugins, type: Directory }
+        # This one is under --root-dir. Only the metrics need it.
+        - name: pod-resources
+          hostPath: { path: /var/lib/kubelet/pod-resources, type: DirectoryOrCreate }
         - name: cgroups
           hostPath: { path: /sys/fs/cgroup, type: Directory }
         - name: dev

@@ -1,15 +1,13 @@
-//! A client for the VMM's API, which shares no code with the server.
+//! The VMM's API as tests use it: bodies are plain JSON, and an unexpected answer panics.
 
-use std::io::{BufRead, BufReader, IoSlice, Read, Write};
-use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
-use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
+use client::Client;
 use serde_json::{Value, json};
 
-use crate::{Stream, patience};
+use crate::{Stream, wait_timeout};
 
 /// The API on one socket. Each request has a connection of its own.
 #[derive(Clone)]
@@ -17,6 +15,7 @@ pub struct Api {
     pub socket: PathBuf,
 }
 
+/// An answer, read to its end.
 #[derive(Debug)]
 pub struct Response {
     pub status: u16,
@@ -41,17 +40,29 @@ impl Response {
 }
 
 impl Api {
+    /// A bare connection, for tests that send what no client would.
     #[track_caller]
     pub fn connect(&self) -> UnixStream {
         let stream = UnixStream::connect(&self.socket).expect("the API socket accepts");
-        stream.set_read_timeout(Some(patience())).unwrap();
+        stream.set_read_timeout(Some(wait_timeout())).unwrap();
         stream
     }
 
     /// Any request, whatever comes of it. A `body` of `Value::Null` sends none.
     #[track_caller]
     pub fn request(&self, method: &str, path: &str, body: Value) -> Response {
-        self.exchange(method, path, body, &[])
+        let client = Client::new(&self.socket).with_timeout(wait_timeout());
+        let exchange = || {
+            let response = match body {
+                Value::Null => client.request(method, path).send()?,
+                body => client.request(method, path).json(&body)?.send()?,
+            };
+            client::Result::Ok(Response {
+                status: response.status(),
+                body: response.text()?,
+            })
+        };
+        exchange().unwrap_or_else(|error| panic!("{method} {path}: {error:?}"))
     }
 
     /// A `GET` that must give JSON with status 200.
@@ -80,21 +91,15 @@ impl Api {
     /// Lends descriptors that stand in for `name`.
     #[track_caller]
     pub fn lend(&self, name: &str, descriptors: &[BorrowedFd]) {
-        let response = self.exchange("PUT", "/descriptors", json!({"name": name}), descriptors);
-        assert_eq!(response.status, 204, "lending {name}: {}", response.body);
+        let client = Client::new(&self.socket).with_timeout(wait_timeout());
+        client.lend(name, descriptors).expect(name);
     }
 
-    /// The raw response to `GET /events`, once its header has come.
+    /// The lines of `GET /events`.
     #[track_caller]
     pub fn events(&self) -> Stream {
-        let mut stream = self.connect();
-        stream
-            .write_all(b"GET /events HTTP/1.1\r\nHost: husk\r\n\r\n")
-            .unwrap();
-        stream.set_read_timeout(None).unwrap();
-        let mut events = Stream::new(stream);
-        events.expect("\r\n\r\n");
-        events
+        let response = Client::new(&self.socket).request("GET", "/events").call();
+        Stream::new(response.unwrap().body())
     }
 
     #[track_caller]
@@ -106,59 +111,5 @@ impl Api {
             response.body
         );
         response
-    }
-
-    #[track_caller]
-    fn exchange(
-        &self,
-        method: &str,
-        path: &str,
-        body: Value,
-        descriptors: &[BorrowedFd],
-    ) -> Response {
-        let body = if body.is_null() {
-            String::new()
-        } else {
-            body.to_string()
-        };
-        let request = format!(
-            "{method} {path} HTTP/1.1\r\nHost: husk\r\nContent-Type: application/json\r\nContent-Length: {}\r\n\r\n{body}",
-            body.len()
-        );
-        let mut stream = self.connect();
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(64))];
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        assert!(
-            descriptors.is_empty() || control.push(SendAncillaryMessage::ScmRights(descriptors))
-        );
-        let sent = sendmsg(
-            &stream,
-            &[IoSlice::new(request.as_bytes())],
-            &mut control,
-            SendFlags::NOSIGNAL,
-        )
-        .unwrap();
-        // The server may refuse a long request before it has all been sent.
-        let _ = stream.write_all(&request.as_bytes()[sent..]);
-
-        let mut reader = BufReader::new(stream);
-        let lines = (&mut reader)
-            .lines()
-            .map(|line| line.unwrap_or_else(|error| panic!("{method} {path}: {error}")));
-        let header: Vec<_> = lines
-            .take_while(|line| !line.is_empty())
-            .map(|line| line.to_lowercase())
-            .collect();
-        let status = header
-            .first()
-            .and_then(|line| line.split(' ').nth(1)?.parse().ok());
-        let len = header
-            .iter()
-            .find_map(|line| line.strip_prefix("content-length:")?.trim().parse().ok());
-        let body = std::io::read_to_string(reader.take(len.unwrap_or(0))).unwrap();
-        Response {
-            status: status.unwrap_or_else(|| panic!("{method} {path} got no response")),
-            body,
-        }
     }
 }

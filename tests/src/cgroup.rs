@@ -13,13 +13,16 @@ pub struct Cgroup {
 }
 
 impl Cgroup {
-    #[expect(clippy::new_without_default, reason = "it is not a plain value")]
+    #[expect(
+        clippy::new_without_default,
+        reason = "it creates something on the host"
+    )]
     pub fn new() -> Self {
-        static MADE: AtomicU32 = AtomicU32::new(0);
+        static COUNT: AtomicU32 = AtomicU32::new(0);
         let name = format!(
             "husk-test-{}-{}",
             std::process::id(),
-            MADE.fetch_add(1, Ordering::Relaxed)
+            COUNT.fetch_add(1, Ordering::Relaxed)
         );
         let hierarchies = ["", "unified", "pids", "cpu", "memory"]
             .map(|hierarchy| Path::new("/sys/fs/cgroup").join(hierarchy));

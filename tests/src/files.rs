@@ -24,7 +24,8 @@ pub fn program(name: &str) -> PathBuf {
         .unwrap_or_else(|_| panic!("{} is missing; run `cargo build -p {name}`", path.display()))
 }
 
-/// A file that `tools/dev fixtures` has made, such as `small-kernel/vmlinux`. Copy it before writing.
+/// A file that `tools/dev fixtures` has made, such as `small-kernel/vmlinux`. Copy it before
+/// writing.
 pub fn fixture(name: &str) -> PathBuf {
     let in_home = || env::home_dir().unwrap().join(".cache/husk");
     let path = env::var_os("HUSK_CACHE")
@@ -40,7 +41,7 @@ pub fn test_guest() -> PathBuf {
     env!("TEST_GUEST").into()
 }
 
-/// A folder that goes when it is dropped, and that any user can enter.
+/// A temporary folder that any user can enter. It is removed when dropped.
 pub fn scratch() -> TempDir {
     tempfile::Builder::new()
         .prefix("husk-test-")
@@ -51,7 +52,8 @@ pub fn scratch() -> TempDir {
 
 /// Bytes that look random, and are the same for the same seed.
 pub fn random_bytes(seed: u64, len: usize) -> Vec<u8> {
-    // Repeating a block of prime length is quick in a debug build, and no buffer size hides a slip in it.
+    // Repeating one block is quick in a debug build. Its length is prime, so data that is shifted
+    // by a whole buffer never compares equal.
     const BLOCK: usize = 100_003;
     let mut state = seed;
     let next = || {

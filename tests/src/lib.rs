@@ -4,10 +4,13 @@ mod api;
 mod cgroup;
 mod files;
 mod husk;
+mod kubernetes;
 mod loop_device;
+mod manual;
 mod netns;
 mod pod;
 mod process;
+mod registry;
 mod stream;
 mod vmm;
 
@@ -16,19 +19,26 @@ use std::time::{Duration, Instant};
 pub use api::{Api, Response};
 pub use cgroup::Cgroup;
 pub use files::{fixture, program, random_bytes, scratch, test_guest};
-pub use husk::{Husk, Outcome, Terminal};
+pub use husk::{CommandOutput, Husk, Terminal};
+pub use kubernetes::{Controller, kubectl, kubectl_apply, try_kubectl};
 pub use loop_device::LoopDevice;
+pub use manual::follow_page;
 pub use netns::Netns;
 pub use pod::{Pod, ProcessStatus};
 pub use process::{Process, run, shell};
+pub use registry::Registry;
 pub use serde_json::{Value, json};
 pub use stream::{Stream, echo_through};
 pub use tempfile::TempDir;
 pub use vmm::{JAIL_USER, Launch, Transport, Vmm};
 
-/// How long any one thing may take. It is generous, since time in a nested host is stretched.
-pub fn patience() -> Duration {
-    let seconds = std::env::var("HUSK_TEST_PATIENCE_S")
+/// The top folder of the source tree.
+pub const REPOSITORY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
+
+/// How long the harness waits for any one thing. It is generous, since a nested host is tens of
+/// times slower.
+pub fn wait_timeout() -> Duration {
+    let seconds = std::env::var("HUSK_TEST_WAIT_S")
         .ok()
         .and_then(|seconds| seconds.parse().ok());
     Duration::from_secs(
@@ -48,7 +58,10 @@ pub fn wait_for<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
         if let Some(value) = check() {
             return value;
         }
-        assert!(start.elapsed() < patience(), "gave up waiting for {what}");
+        assert!(
+            start.elapsed() < wait_timeout(),
+            "gave up waiting for {what}"
+        );
         std::thread::sleep(
             (start.elapsed() / 8).clamp(Duration::from_millis(1), Duration::from_millis(250)),
         );

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use crate::{run, shell};
 
-/// It is detached when dropped.
+/// A loop device over a file. It is detached when dropped.
 pub struct LoopDevice {
     pub path: String,
 }

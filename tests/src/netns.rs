@@ -9,12 +9,16 @@ use rustix::thread::move_into_link_name_space;
 
 use crate::{JAIL_USER, Process, shell};
 
-/// A network namespace that has no name, and so cannot be left behind.
+/// A network namespace, kept alive by an open descriptor. It has no name, so it goes with the test
+/// however that ends.
 pub struct Netns(File);
 
 impl Netns {
     /// A new namespace, with only loopback.
-    #[expect(clippy::new_without_default, reason = "it is not a plain value")]
+    #[expect(
+        clippy::new_without_default,
+        reason = "it creates something on the host"
+    )]
     pub fn new() -> Self {
         assert!(
             rustix::process::geteuid().is_root(),
@@ -41,13 +45,13 @@ impl Netns {
 
     /// Runs `work` inside. Sockets that it opens and children that it spawns stay there.
     pub fn enter<T>(&self, work: impl FnOnce() -> T) -> T {
-        struct Return(Netns);
-        impl Drop for Return {
+        struct RestoreNetns(Netns);
+        impl Drop for RestoreNetns {
             fn drop(&mut self) {
                 move_into_link_name_space(self.0.0.as_fd(), None).unwrap();
             }
         }
-        let _outside = Return(Self::open("/proc/thread-self/ns/net"));
+        let _outside = RestoreNetns(Self::open("/proc/thread-self/ns/net"));
         move_into_link_name_space(self.0.as_fd(), None).unwrap();
         work()
     }
@@ -57,7 +61,8 @@ impl Netns {
         self.enter(|| shell(script))
     }
 
-    /// Adds a tap that a jailed VMM can attach to, with `address` (such as `10.0.0.1/24`) on this side.
+    /// Adds a tap that a jailed VMM can attach to, with `address` (such as `10.0.0.1/24`) on this
+    /// side.
     pub fn add_tap(&self, name: &str, address: &str) {
         self.shell(&format!("ip tuntap add {name} mode tap user {JAIL_USER}; ip address add {address} dev {name}; ip link set {name} up"));
     }

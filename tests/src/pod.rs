@@ -7,7 +7,8 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use crate::{Cgroup, Netns, Process, wait_for, wait_until};
 
-/// A process that is the init of its own namespaces, in its own cgroup, and sees the host's files.
+/// A stand-in for a Kubernetes pod: a process that is the init of its own namespaces, in its own
+/// cgroup, and sees the host's files.
 pub struct Pod {
     /// Its streams and exit status are those of the pod's command.
     pub process: Process,
@@ -23,7 +24,8 @@ impl Pod {
         Self::run(Netns::new(), &mut Self::idle_command())
     }
 
-    /// An idle pod whose network belongs to a user namespace, in which id 0 is the host's `first_id`.
+    /// An idle pod whose network belongs to a user namespace, in which id 0 is the host's
+    /// `first_id`.
     pub fn in_user_namespace(first_id: u32) -> Self {
         let script = "echo made; sleep 100000 & wait";
         let mut pod = Self::run(
@@ -43,6 +45,7 @@ impl Pod {
         pod
     }
 
+    /// The command of an idle pod.
     pub fn idle_command() -> Command {
         let mut command = Command::new("sh");
         command.args(["-c", "sleep 100000 & wait"]);
@@ -69,7 +72,7 @@ impl Pod {
             .args(command.get_args());
         let mut process = netns.enter(|| Process::spawn(&mut wrapper));
 
-        // A command may be over before it is seen.
+        // A short command may have ended already, in which case there is no child to find.
         let pid = wait_for("the pod's init", || {
             ProcessStatus(process.id())
                 .children()
@@ -110,7 +113,7 @@ impl Drop for Pod {
     }
 }
 
-/// What `/proc` says about the process with this id.
+/// A process or thread, by its id, with methods that read its folder in `/proc`.
 #[derive(Debug, Clone, Copy)]
 pub struct ProcessStatus(pub u32);
 
@@ -161,6 +164,19 @@ impl ProcessStatus {
             .collect()
     }
 
+    /// A thread's name, or nothing if it has ended, as one that served a request may at any time.
+    pub fn name(self) -> String {
+        let comm = fs::read_to_string(format!("/proc/{}/comm", self.0));
+        comm.unwrap_or_default().trim_end().into()
+    }
+
+    /// Waits for a thread of this name, which a new one takes only once it runs.
+    #[track_caller]
+    pub fn thread(self, name: &str) -> Self {
+        let find = || self.threads().into_iter().find(|it| it.name() == name);
+        crate::wait_for(&format!("the thread {name}"), find)
+    }
+
     pub fn children(self) -> Vec<u32> {
         let parent = format!("\nPPid:\t{}\n", self.0);
         let pids = fs::read_dir("/proc")
@@ -184,7 +200,8 @@ impl ProcessStatus {
         let _ = kill_process(Pid::from_raw(self.0 as i32).unwrap(), signal);
     }
 
-    /// Asserts that every thread runs as `user`, with no capability, no way to gain one, and a seccomp filter.
+    /// Asserts that every thread runs as `user`, with no capability, no way to gain one, and a
+    /// seccomp filter.
     #[track_caller]
     pub fn assert_unprivileged(self, user: u32) {
         let ids = format!("{user} {user} {user} {user}");

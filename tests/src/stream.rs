@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::sync::{Arc, Condvar, Mutex};
 use std::thread;
 
-use crate::patience;
+use crate::wait_timeout;
 
 #[derive(Default)]
 struct Captured {
@@ -12,7 +12,8 @@ struct Captured {
     ended: bool,
 }
 
-/// All that a reader has produced, and how far a test has got in it.
+/// The text that a pipe or socket has produced, read on a thread. It has a position, which each
+/// `expect` moves on.
 pub struct Stream {
     shared: Arc<(Mutex<Captured>, Condvar)>,
     position: usize,
@@ -22,9 +23,9 @@ impl Stream {
     /// Starts a thread that reads `source` to its end.
     pub fn new(mut source: impl Read + Send + 'static) -> Self {
         let shared = Arc::<(Mutex<Captured>, Condvar)>::default();
-        let theirs = shared.clone();
+        let for_thread = shared.clone();
         thread::spawn(move || {
-            let (captured, changed) = &*theirs;
+            let (captured, changed) = &*for_thread;
             let mut buffer = [0; 16 * 1024];
             while let Ok(len @ 1..) = source.read(&mut buffer) {
                 captured.lock().unwrap().bytes.extend(&buffer[..len]);
@@ -58,7 +59,7 @@ impl Stream {
             found.is_none() && !captured.ended
         };
         let (captured, _) = changed
-            .wait_timeout_while(captured.lock().unwrap(), patience(), waiting)
+            .wait_timeout_while(captured.lock().unwrap(), wait_timeout(), waiting)
             .unwrap();
         let before = String::from_utf8_lossy(
             &captured.bytes[self.position..found.unwrap_or(captured.bytes.len())],
@@ -94,7 +95,7 @@ impl Stream {
     pub fn finish(&self) -> String {
         let (captured, changed) = &*self.shared;
         let timed_out = changed
-            .wait_timeout_while(captured.lock().unwrap(), patience(), |captured| {
+            .wait_timeout_while(captured.lock().unwrap(), wait_timeout(), |captured| {
                 !captured.ended
             })
             .unwrap()

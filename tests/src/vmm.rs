@@ -13,13 +13,14 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::{
-    Api, Netns, Process, ProcessStatus, fixture, patience, program, run, scratch, test_guest,
-    wait_for, wait_until,
+    Api, Netns, Process, ProcessStatus, fixture, program, run, scratch, shell, test_guest,
+    wait_for, wait_timeout, wait_until,
 };
 
 /// The user and group of a jailed VMM.
 pub const JAIL_USER: u32 = 107;
 
+/// How the VM's virtio devices are attached.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum Transport {
     #[default]
@@ -31,9 +32,11 @@ impl Transport {
     pub const BOTH: [Self; 2] = [Self::Mmio, Self::Pci];
 }
 
-/// How to start a VMM.
+/// A builder of a [`Vmm`]: its flags, its jailer and its network namespace.
 #[derive(Default)]
 pub struct Launch<'a> {
+    /// The `husk-vmm` to run, unless it is the one under test.
+    program: Option<PathBuf>,
     args: Vec<OsString>,
     jailer_args: Option<Vec<OsString>>,
     netns: Option<&'a Netns>,
@@ -43,6 +46,12 @@ pub struct Launch<'a> {
 impl<'a> Launch<'a> {
     pub fn new(transport: Transport) -> Self {
         Self::default().args((transport == Transport::Pci).then_some("--enable-pci"))
+    }
+
+    /// Runs another build of `husk-vmm`.
+    pub fn program(mut self, program: PathBuf) -> Self {
+        self.program = Some(program);
+        self
     }
 
     /// Adds flags for the VMM.
@@ -74,8 +83,9 @@ impl<'a> Launch<'a> {
     pub fn spawn(self) -> Vmm {
         let scratch = scratch();
         let jailed = self.jailer_args.is_some();
+        let vmm = self.program.unwrap_or_else(|| program("husk-vmm"));
         let (mut command, folder) = match self.jailer_args {
-            None => (Command::new(program("husk-vmm")), scratch.path().into()),
+            None => (Command::new(vmm), scratch.path().into()),
             Some(args) => {
                 let (mut jailer, user) =
                     (Command::new(program("husk-jailer")), JAIL_USER.to_string());
@@ -89,7 +99,7 @@ impl<'a> Launch<'a> {
                         &user,
                         "--exec-file",
                     ])
-                    .arg(program("husk-vmm"));
+                    .arg(vmm);
                 jailer
                     .arg("--chroot-base-dir")
                     .arg(scratch.path())
@@ -151,7 +161,7 @@ pub struct Vmm {
     pub process: Process,
     pub pid: u32,
     pub api: Api,
-    /// Where the relative paths in requests lead.
+    /// The VMM's working folder, against which it resolves relative paths.
     pub folder: PathBuf,
     jailed: bool,
     _scratch: TempDir,
@@ -171,16 +181,17 @@ impl Vmm {
     /// Makes a file in the VMM's folder, which it may write.
     pub fn write(&self, name: &str, bytes: &[u8]) {
         fs::write(self.path(name), bytes).unwrap();
-        self.give(name);
+        self.chown_to_vmm(name);
     }
 
     /// Copies a file to the VMM's folder, where it may write it.
     pub fn copy(&self, name: &str, from: &Path) {
         run(Command::new("cp").arg(from).arg(self.path(name)));
-        self.give(name);
+        self.chown_to_vmm(name);
     }
 
-    /// A name by which the VMM can read a file of the host's.
+    /// Makes a file of the host's readable by the VMM, and returns the path that the VMM must use.
+    /// For a jailed VMM that takes a copy.
     pub fn share(&self, file: &Path) -> String {
         if !self.jailed {
             return file.to_str().unwrap().into();
@@ -193,7 +204,7 @@ impl Vmm {
     /// Listens on a socket in the VMM's folder, to which it may connect.
     pub fn listen(&self, name: &str) -> UnixListener {
         let listener = UnixListener::bind(self.path(name)).unwrap();
-        self.give(name);
+        self.chown_to_vmm(name);
         listener
     }
 
@@ -201,12 +212,13 @@ impl Vmm {
     #[track_caller]
     pub fn connect(&self, name: &str) -> UnixStream {
         let stream = UnixStream::connect(self.path(name)).unwrap();
-        stream.set_read_timeout(Some(patience())).unwrap();
-        stream.set_write_timeout(Some(patience())).unwrap();
+        stream.set_read_timeout(Some(wait_timeout())).unwrap();
+        stream.set_write_timeout(Some(wait_timeout())).unwrap();
         stream
     }
 
-    /// Opens a stream to a guest's port, through the vsock socket `name`. It is `None` if the guest refuses.
+    /// Opens a stream to a guest's port, through the vsock socket `name`. It is `None` if the guest
+    /// refuses.
     #[track_caller]
     pub fn connect_vsock(&self, name: &str, port: u32) -> Option<UnixStream> {
         let mut stream = self.connect(name);
@@ -245,7 +257,7 @@ impl Vmm {
         description["interfaces"].as_array().unwrap().clone()
     }
 
-    /// Gives the guest those interfaces.
+    /// Adds each of [`Self::lent_interfaces`] to the VM.
     #[track_caller]
     pub fn add_lent_interfaces(&self) {
         for lent in self.lent_interfaces() {
@@ -277,7 +289,8 @@ impl Vmm {
         self.process.stdout.line_after(&format!("{name}: "))
     }
 
-    /// Boots the small Linux kernel on a copy of the busybox disk, `root.ext4`, and waits for its shell.
+    /// Boots the small Linux kernel on a copy of the busybox disk, `root.ext4`, and waits for its
+    /// shell.
     #[track_caller]
     pub fn boot_linux(&mut self, more_args: &str) {
         self.copy("root.ext4", &fixture("busybox/root.ext4"));
@@ -287,6 +300,38 @@ impl Vmm {
             json!({"is_root_device": true, "cache_type": "Writeback"}),
         );
         self.boot_kernel(&fixture("small-kernel/vmlinux"), None, more_args);
+    }
+
+    /// Boots Debian's kernel with the busybox initramfs, and waits for its shell.
+    #[track_caller]
+    pub fn boot_stock_kernel(&mut self, more_args: &str) {
+        self.api
+            .patch("/machine-config", json!({"mem_size_mib": 256}));
+        let (kernel, initrd) = (
+            fixture("stock-kernel/vmlinux"),
+            fixture("busybox/initramfs.cpio"),
+        );
+        self.boot_kernel(
+            &kernel,
+            Some(&initrd),
+            &format!("cryptomgr.notests {more_args}"),
+        );
+    }
+
+    /// Adds a drive that holds a tar archive of Debian's modules with these names.
+    pub fn add_modules_drive(&self, folder: &Path, modules: &str) {
+        shell(&format!(
+            "cd {}; for module in {modules}; do
+               xz -dc $(find {}/ -name $module.ko.xz) >$module.ko; done; tar -cf modules *.ko",
+            folder.display(),
+            fixture("stock-kernel/modules").display()
+        ));
+        let archive = folder.join("modules");
+        self.add_drive(
+            "modules",
+            archive.to_str().unwrap(),
+            json!({"is_read_only": true}),
+        );
     }
 
     /// Boots a Linux kernel into the fixtures' init, and waits for its shell.
@@ -303,20 +348,21 @@ impl Vmm {
     /// Runs a script in a Linux guest's serial shell. It must succeed at every command.
     #[track_caller]
     pub fn shell(&mut self, script: &str) -> String {
-        self.begin(script);
-        self.end()
+        self.start_script(script);
+        self.finish_script()
     }
 
-    /// Starts such a script, so that the test can play its peer meanwhile.
-    pub fn begin(&mut self, script: &str) {
+    /// Starts a script as [`Self::shell`] does, but does not wait for it, so that the test can act
+    /// as its peer meanwhile.
+    pub fn start_script(&mut self, script: &str) {
         self.process.send(&format!(
             "(set -e\n{script}\n) </dev/null; echo \"[exit $?]\"\n"
         ));
     }
 
-    /// Waits for the script that [`Self::begin`] started, and returns its output.
+    /// Waits for the script that [`Self::start_script`] started, and returns its output.
     #[track_caller]
-    pub fn end(&mut self) -> String {
+    pub fn finish_script(&mut self) -> String {
         let output = self.process.stdout.expect("[exit ");
         assert_eq!(
             self.process.stdout.expect("]"),
@@ -326,11 +372,39 @@ impl Vmm {
         output.trim().into()
     }
 
+    /// Moves the VM to a new VMM on PCI. `prepare` can change its configuration, which starts as a
+    /// copy of this one's, and make its files.
+    #[track_caller]
+    pub fn migrate(&mut self, copy_drives: &[&str], prepare: impl FnOnce(&Self, &mut Value)) {
+        let (target, mut config) = (
+            Launch::new(Transport::Pci).spawn(),
+            self.api.get("/vm/config"),
+        );
+        prepare(&target, &mut config);
+        target.api.put("/vm/config", config);
+        let link = target.path("link");
+        let receive = json!({"connection": link, "copy_drives": copy_drives});
+        let send = json!({"connection": link, "max_downtime_ms": 10_000});
+        for (side, route, body) in [(&target, "receive", receive), (&*self, "send", send)] {
+            let response = side
+                .api
+                .request("PUT", &format!("/migration/{route}"), body);
+            assert_eq!(response.status, 200, "{response:?}");
+        }
+        let status = wait_for("the migration", || {
+            let status = target.api.get("/migration");
+            (status["phase"] == "completed" || !status["error"].is_null()).then_some(status)
+        });
+        assert_eq!(status["phase"], "completed", "{status}");
+        assert_eq!(self.process.exit_code(), 0);
+        *self = target;
+    }
+
     pub fn status(&self) -> ProcessStatus {
         ProcessStatus(self.pid)
     }
 
-    fn give(&self, name: &str) {
+    fn chown_to_vmm(&self, name: &str) {
         if self.jailed {
             chown(self.path(name), Some(JAIL_USER), Some(JAIL_USER)).unwrap();
         }
@@ -339,7 +413,8 @@ impl Vmm {
 
 impl Drop for Vmm {
     fn drop(&mut self) {
-        // The root folder tells the VMM from a later process with its id.
+        // The VMM may have ended and its process id been reused. Only the VMM has the jail as its
+        // root.
         let identity = |path: PathBuf| {
             rustix::fs::stat(path)
                 .ok()

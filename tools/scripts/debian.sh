@@ -1,13 +1,19 @@
 # shellcheck shell=bash
-# Fetches Debian 12's packages without installing them, whatever this machine runs.
+# Fetches Debian's packages without installing them, whatever this machine runs.
 
 debian_mirror=${HUSK_DEBIAN_MIRROR:-http://deb.debian.org}
-debian_state=$HUSK_CACHE/apt
+
+# debian_use SUITE: chooses the release for the functions below. It is Debian 12 at first.
+debian_use() {
+  debian_suite=$1
+  debian_state=$HUSK_CACHE/apt/$1
+}
+debian_use bookworm
 
 debian_sources() {
   local key='[signed-by=/usr/share/keyrings/debian-archive-keyring.gpg]'
-  echo "deb $key $debian_mirror/debian bookworm main"
-  echo "deb $key $debian_mirror/debian-security bookworm-security main"
+  echo "deb $key $debian_mirror/debian $debian_suite main"
+  echo "deb $key $debian_mirror/debian-security $debian_suite-security main"
 }
 
 # debian_apt PROGRAM ARG...: runs apt-get or apt-cache on a private, empty package database.
@@ -26,7 +32,7 @@ debian_update() (
   flock 9
   [[ -z $(find "$debian_state" -maxdepth 1 -name updated -mmin -60) ]] || return 0
   touch "$debian_state/status"
-  debian_sources >"$debian_state/sources.list"
+  debian_sources | sed 'p; s/^deb/deb-src/' >"$debian_state/sources.list"
   debian_apt apt-get -qq update --error-on=any
   touch "$debian_state/updated"
 )
@@ -43,6 +49,13 @@ debian_unpack() (
   for deb in *.deb; do dpkg-deb --fsys-tarfile "$deb" | tar -x --keep-directory-symlink -C "$folder"; done
   rm -r "$downloads"
 )
+
+# debian_source FOLDER PACKAGE: unpacks a source package, with Debian's patches applied.
+debian_source() {
+  debian_update
+  debian_apt apt-get -qq source --download-only "$2"
+  dpkg-source --no-check -x "$2"_*.dsc "$1" >/dev/null
+}
 
 # Prints the packages that installing the named ones on an empty system brings, themselves included.
 debian_closure() {

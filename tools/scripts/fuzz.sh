@@ -26,9 +26,11 @@ sow() {
   cd "$work/corpus"
   cp "$work/idle.elf" kernel/
   head -c 32K "$fixtures/stock-kernel/vmlinuz" >kernel/bzImage
-  cp "$repo"/tools/cli/manifest/tests/samples/* manifest/
-  grep -aoP '\{"boot-source.*\}(?=\x00|\x01)' "$repo/tests/fixtures/version-1.state" | head -n 1 >api_bodies/config
+  cp "$repo"/tools/kubevirt/tests/manifests/samples/* manifest/
+  grep -aoP '\{"boot-source.*\}(?=\x00|\x01)' "$repo/tests/fixtures/version-1/bare-metal.state" | head -n 1 >api_bodies/config
   echo '{"cpu-config":{"cpuid_modifiers":[{"leaf":"0x1","subleaf":"0","flags":0,"modifiers":[{"register":"eax","bitmap":"0bx1"}]}]}}' >api_bodies/cpu
+  printf 'a/virtualmachines/b/portforward/22/tcp' >subresources/path
+  echo '{"dryRun":["All"],"unfreezeTimeout":"5m0s"}' >subresources/body
   printf 'PUT /a?b HTTP/1.1\r\nContent-Length: 2\r\n\r\n{}GET / HTTP/1.1\r\n\r\n' >http/two
   printf 'POST / HTTP/1.1\r\n\r\n2\r\nab\r\n0\r\n\r\n' >http/chunked
   printf '%s\n|' '0{"return":{"version":"1","supported_commands":[{"name":"a","enabled":true}]}}' >agent_replies/info
@@ -43,8 +45,13 @@ sow() {
   done
   qemu-img convert -O qcow2 -o cluster_size=512 "$work/base.raw" disk/plain
   qemu-img create -qu -f qcow2 -o cluster_size=512 -b base -F raw disk/overlay 64K
+  mkdir -p "$work/layer/folder"
+  (cd "$work/layer" && echo text >folder/file && touch .wh.link folder/.wh..wh..opq && ln -f folder/file hard && ln -sfn folder link)
+  tar -c -b 1 --format=gnu -f layers/gnu -C "$work/layer" .
+  tar -c -b 1 --format=pax --pax-option=SCHILY.xattr.user.a:=b -f layers/pax -C "$work/layer" link hard -C / dev/null
+  cat layers/{gnu,pax,gnu} >layers/three
   cd "$repo"
-  git grep -hoP '"\K[A-Za-z][\w./-]{2,40}(?=")|pub \K\w+(?=:)' vmm/spec tools/cli/manifest/src tools/agent/protocol |
+  git grep -hoP '"\K[A-Za-z][\w./-]{2,40}(?=")|pub \K\w+(?=:)' vmm/spec tools/kubevirt/src tools/agent/protocol |
     sort -u | sed 's/.*/"&"/' | cat "$sources/dictionary" - >"$work/dictionary"
 }
 

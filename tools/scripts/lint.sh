@@ -7,13 +7,14 @@ source "$(dirname "$0")/common.sh"
 cd "$repo"
 mapfile -t shell_scripts < <(git grep -lE --untracked '^(#!.*[/ ](ba)?sh$|# shellcheck shell=)' -- ':!*.rs' ':!*.md')
 timed shellcheck shellcheck --external-sources "${shell_scripts[@]}"
-timed rustfmt cargo fmt --all --check
+# The bare-metal guest and the fuzz targets are workspaces of their own.
+for folder in . tests/guest tests/fuzz; do
+  (cd "$folder" && timed "rustfmt, $folder" cargo fmt --all --check)
+done
 timed clippy cargo clippy --workspace --all-targets -- -D warnings
 
 cd "$repo/tests/guest"
-timed "rustfmt, bare-metal guest" cargo fmt --check
 timed "clippy, bare-metal guest" cargo clippy --release --target-dir "$target/guest" -- -D warnings
 
 cd "$repo/tests/fuzz"
-timed "rustfmt, fuzz targets" cargo fmt --check
 timed "clippy, fuzz targets" cargo clippy --target-dir "$target" -- -D warnings

@@ -13,7 +13,7 @@ source "$(dirname "$0")/common.sh"
 (($#)) || die "usage: tools/dev nested COMMAND [ARG...]"
 [[ $PWD != / ]] || die "the current folder is writable in the nested host, so it cannot be /"
 "$scripts/setup.sh" guests
-"$scripts/fixtures.sh" stock-kernel
+"$scripts/fixtures.sh" stock-kernel emulator
 if ((EUID != 0)); then
   as_root "$scripts/nested.sh" "$@"
   exit
@@ -101,7 +101,8 @@ start_heartbeat() {
 # The emulator translates code again for each address that it is loaded at, hence norandmaps.
 # Its `rep movsb` and AVX are several times slower than the code that programs use without them.
 emulator=(
-  timeout --foreground "$deadline" qemu-system-x86_64 -nodefaults -display none -no-reboot
+  timeout --foreground "$deadline" "$fixtures/emulator/qemu-system-x86_64"
+  -L /usr/share/qemu -L /usr/share/seabios -nodefaults -display none -no-reboot
   -machine 'q35,memory-backend=ram,sata=off,smm=off' -accel tcg
   -cpu 'max,la57=off,erms=off,fsrm=off,avx=off,avx2=off' -smp "${HUSK_NESTED_CPUS:-1}"
   -m "$memory" -object "memory-backend-memfd,id=ram,size=$memory,share=on"

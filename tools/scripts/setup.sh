@@ -7,12 +7,12 @@ source "$(dirname "$0")/common.sh"
 
 declare -A packages=(
   [build]='build-essential ca-certificates curl git jq'
-  [guests]='busybox-static cpio debian-archive-keyring e2fsprogs fakeroot iproute2 kmod mount procps
-    qemu-system-x86 qemu-utils socat xz-utils zstd'
-  [tests]='bc bison conntrack containernetworking-plugins ethtool fdisk flex iptables iputils-ping
-    isc-dhcp-client libelf-dev libssl-dev mmdebstrap nftables openssh-client openssl
-    seabios shellcheck strace'
-  [package]='debian-archive-keyring jq'
+  [guests]='build-essential busybox-static cpio debian-archive-keyring e2fsprogs fakeroot iproute2 kmod
+    libglib2.0-dev mount ninja-build procps python3-venv qemu-system-x86 qemu-utils socat xz-utils zstd'
+  [tests]='apparmor bc bison conntrack containernetworking-plugins dosfstools ethtool exfatprogs fdisk flex
+    iptables iputils-ping isc-dhcp-client isolinux libelf-dev libssl-dev mmdebstrap mtools nftables
+    openssh-client openssl ovmf parted seabios shellcheck skopeo strace syslinux-common xorriso'
+  [package]='bc bison debian-archive-keyring flex jq libelf-dev libssl-dev xz-utils'
 )
 
 apt_get() { as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=600 "$@"; }
@@ -39,6 +39,10 @@ install_rust() {
   found=$(cd "$repo" && cargo --version | cut -d' ' -f2)
   printf '%s\n' "$wanted" "$found" | sort -CV ||
     die "Husk needs Rust $wanted or later and cargo is $found; run 'rustup update stable'"
+  # rustup's minimal profile, which Rust's container images use, has neither.
+  if have rustup && ! (cd "$repo" && cargo clippy --version && cargo fmt --version) &>/dev/null; then
+    (cd "$repo" && rustup component add clippy rustfmt)
+  fi
 }
 
 groups=("$@")

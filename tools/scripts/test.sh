@@ -3,7 +3,7 @@
 #
 # Usage: tools/dev test [--all] [FILTER]
 # shellcheck source=tools/scripts/common.sh
-source "$(dirname "$0")/common.sh"
+source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 
 all=false filter=
 for argument; do
@@ -41,26 +41,37 @@ build_tests() {
     jq -r 'select(.profile.test and .executable) | [.target.name, .executable, .manifest_path] | @tsv' >"$work/binaries"
 }
 
-binary_of() { awk -F'\t' -v suite="$1" '$1 == suite && $3 ~ /\/tests\/Cargo.toml$/ { print $2 }' "$work/binaries"; }
+binary_of() {
+  awk -F'\t' -v suite="$1" '$1 == suite && $3 ~ /\/tests\/Cargo.toml$/ { print $2; found = 1 } END { exit !found }' \
+    "$work/binaries" || die "the suite $1 was not built"
+}
+
+# Prints the names of a binary's tests that the filter selects.
+tests_in() {
+  local listed
+  listed=$("$1" --list --format=terse "$filter") || die "$1 cannot list its tests"
+  sed -n 's/: test$//p' <<<"$listed"
+}
 
 # Prints "BINARY<tab>TEST" for each of a suite's tests that the filter selects.
 list_tests() {
   local binary
   binary=$(binary_of "$1")
-  [[ -n $binary ]] || return 0
-  "$binary" --list --format=terse "$filter" | sed -n 's/: test$//p' | awk -v binary="$binary" '{ print binary "\t" $0 }'
+  tests_in "$binary" | awk -v binary="$binary" '{ print binary "\t" $0 }'
 }
 
 # Runs the unit tests and the `native` suite, and notes each test's outcome in $work/results.
 run_quick_tests() {
-  local name binary manifest runner log
+  local name binary manifest runner log selected
+  binary_of native >/dev/null
   while IFS=$'\t' read -r name binary manifest; do
     runner=()
     case $name in
-      linux | slow) continue ;;
+      linux | slow | two_nodes | long) continue ;;
       native) if [[ -c /dev/kvm ]]; then runner=(as_root); else runner=("$scripts/nested.sh"); fi ;;
     esac
-    [[ -n $("$binary" --list --format=terse "$filter") ]] || continue
+    selected=$(tests_in "$binary")
+    [[ -n $selected ]] || continue
     log=$work/logs/${binary##*/}
     say "Testing $name"
     (cd "${manifest%/*}" && "${runner[@]}" "$binary" "$filter") </dev/null 2>&1 | tee "$log" ||
@@ -70,24 +81,34 @@ run_quick_tests() {
 }
 
 # Each lane takes the next test that no other has taken. A slow test gets a nested host to itself,
-# with a cluster in it if its name says so.
+# with a cluster in it if its name says so, or else the Intel host. The controller's tests share one
+# API server.
 run_lane() {
   local queue
   for queue in "$work"/queues/slow-* "$work/queues/linux"; do
     [[ -s $queue ]] || continue
     [[ $queue == */linux ]] || mkdir "$work/claims/${queue##*/}" 2>/dev/null || continue
-    if [[ $queue != */linux ]] && grep -q $'\tcluster' "$queue"; then
+    if [[ $queue == */slow-controller ]]; then
+      "$scripts/cluster.sh" --nodes 0 "$scripts/run-queue.sh" "$queue" "$work" || true
+    elif [[ $queue != */linux ]] && grep -q $'\tcluster' "$queue"; then
       "$scripts/cluster.sh" "$scripts/run-queue.sh" "$queue" "$work" || true
+    elif [[ $queue != */linux ]] && grep -q $'\tintel' "$queue"; then
+      "$scripts/run-queue.sh" "$queue" "$work" "$scripts/intel.sh" "${intel_files[@]}"
     elif have_hardware_kvm; then
       as_root "$scripts/run-queue.sh" "$queue" "$work"
     else
-      "$scripts/nested.sh" "$scripts/run-queue.sh" "$queue" "$work" || true
+      # One lane may get most of the queue, and each test has a time limit of its own.
+      HUSK_NESTED_TIMEOUT_S=${HUSK_NESTED_TIMEOUT_S:-3600} \
+        "$scripts/nested.sh" "$scripts/run-queue.sh" "$queue" "$work" || true
     fi
   done
 }
 
 run_guest_tests() {
-  local lane lanes=$(($(nproc) < 4 ? $(nproc) : 4)) pids=()
+  local lane lanes=$(($(nproc) < 4 ? $(nproc) : 4)) pids=() file intel_files=()
+  for file in "$HUSK_BIN_DIR"/husk{,-vmm,-jailer,-agent} "$repo/tests/fixtures"; do
+    intel_files+=(--copy "$file")
+  done
   have_hardware_kvm || say "This machine has no hardware KVM, so Linux guests run in $lanes nested hosts"
   for ((lane = 0; lane < lanes; lane++)); do
     (cd "$work" && run_lane) </dev/null &
@@ -112,14 +133,21 @@ report() {
   ((failed == 0))
 }
 
+# A test of this script reads the functions above, and runs nothing.
+[[ ${BASH_SOURCE[0]} == "$0" ]] || return 0
+
 cd "$repo"
+# Only the cluster's fixture needs it, which is made long after this.
+! $all || [[ -d $fixtures/kubernetes ]] || have micromamba ||
+  die "--all needs micromamba in the PATH, which Debian does not package; see docs/development.md"
 timed "Setting up" "$scripts/setup.sh"
 rm -rf "$work" 2>/dev/null || as_root rm -rf "$work"
 mkdir -p "$work"/{queues,claims,results,logs}
 touch "$work/results/quick"
 
-wanted=(busybox qemu-agent)
-! $all || wanted+=(cloud-image kubernetes test-images)
+wanted=(busybox guest-tools helpers installer qemu-agent registry uefi)
+have_hardware_kvm && ! $all || wanted+=(emulator)
+! $all || wanted+=(ansible bochs cloud-image kubernetes test-images)
 start "Small kernel" "$scripts/fixtures.sh" small-kernel
 start "Guest images" "$scripts/fixtures.sh" "${wanted[@]}"
 [[ -n $filter ]] || "$scripts/lint.sh"
@@ -127,7 +155,10 @@ timed "Building" build_tests
 export HUSK_BIN_DIR=${HUSK_BIN_DIR:-$target/debug}
 
 list_tests linux >"$work/queues/linux"
-if $all; then list_tests slow | split -l 1 - "$work/queues/slow-"; fi
+if $all; then
+  list_tests slow | awk -v shared="$work/queues/slow-controller" '/\tcontroller::/ { print >shared; next } 1' |
+    split -l 1 - "$work/queues/slow-"
+fi
 if grep -qs '' "$work"/queues/slow-*; then
   export HUSK_PACKAGE_DIR=$target/package
   timed "Packaging" "$scripts/package.sh" "$HUSK_PACKAGE_DIR"

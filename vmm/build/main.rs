@@ -1,5 +1,6 @@
 //! Compiles the seccomp policy, so that start-up only has to load it.
 
+mod bisect;
 mod shorten;
 
 use std::collections::BTreeMap;
@@ -12,8 +13,17 @@ use seccompiler::sock_filter;
 use serde_json::{Value, json};
 
 const POLICY: &str = "../resources/seccomp/x86_64.policy";
-const THREADS: [&str; 8] = [
-    "api", "control", "device", "disk", "memory", "net", "socket", "vcpu",
+const THREADS: [&str; 10] = [
+    "api",
+    "control",
+    "device",
+    "disk",
+    "memory",
+    "net",
+    "socket",
+    "vcpu",
+    "vcpu_with_chipset",
+    "vnc",
 ];
 
 /// Answers `clone3` with ENOSYS, so that the C library uses `clone`, whose flags a filter can see.
@@ -45,21 +55,11 @@ type Result<T> = std::result::Result<T, Box<dyn Error>>;
 fn main() -> Result<()> {
     println!("cargo::rerun-if-changed={POLICY}");
     let sections = parse(&fs::read_to_string(POLICY)?)?;
-    let mut filters = json!({});
-    for name in THREADS {
-        let rules = &sections[name];
-        filters[name] =
-            json!({"mismatch_action": "trap", "match_action": "allow", "filter": rules});
-    }
-    let text = filters.to_string();
-    let programs =
-        seccompiler::compile_from_json(text.as_bytes(), seccompiler::TargetArch::x86_64)?;
-
     let (mut code, mut pairs) = (String::new(), String::new());
-    for (name, program) in BTreeMap::from_iter(programs) {
-        let name = name.to_uppercase();
-        let whole = [&REFUSE_CLONE3[..], &program].concat();
-        let short = shorten::shorten(whole.clone());
+    for thread in THREADS {
+        let (name, rules) = (thread.to_uppercase(), &sections[thread]);
+        let whole = [&REFUSE_CLONE3[..], &bisect::compile(rules)?].concat();
+        let short = shorten::shorten([&REFUSE_CLONE3[..], &bisect::bisect(rules)?].concat());
         writeln!(code, "const {name}: &[sock_filter] = &{short:?};")?;
         writeln!(pairs, "({name}, &{whole:?}),")?;
     }

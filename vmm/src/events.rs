@@ -6,13 +6,14 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use devices::irq::Bell;
+use devices::irq::EventNotifier;
 use devices::lock;
 use spec::{Event, EventKind};
 
 /// A reader that falls further behind than this misses the oldest.
 const HISTORY: usize = 256;
 
+/// The events that a VM has emitted lately.
 #[derive(Default)]
 pub struct EventLog(Mutex<Log>);
 
@@ -20,7 +21,7 @@ pub struct EventLog(Mutex<Log>);
 struct Log {
     recent: VecDeque<Event>,
     forgotten: usize,
-    readers: Vec<Weak<Bell>>,
+    readers: Vec<Weak<EventNotifier>>,
 }
 
 impl EventLog {
@@ -40,33 +41,33 @@ impl EventLog {
         log.readers
             .iter()
             .filter_map(Weak::upgrade)
-            .for_each(|bell| bell.ring());
+            .for_each(|notifier| notifier.signal());
     }
 
     pub fn subscribe(self: &Arc<Self>) -> io::Result<Subscription> {
-        let bell = Arc::new(Bell::new()?);
+        let notifier = Arc::new(EventNotifier::new()?);
         let mut log = lock(&self.0);
         log.readers.retain(|reader| reader.strong_count() > 0);
-        log.readers.push(Arc::downgrade(&bell));
+        log.readers.push(Arc::downgrade(&notifier));
         Ok(Subscription {
             log: self.clone(),
-            bell,
+            notifier,
             seen: 0,
         })
     }
 }
 
-/// Its descriptor is readable when there is more to `take`.
+/// One reader's place in the [`EventLog`]. Its descriptor is readable when there is more to `take`.
 pub struct Subscription {
     log: Arc<EventLog>,
-    bell: Arc<Bell>,
+    notifier: Arc<EventNotifier>,
     seen: usize,
 }
 
 impl Subscription {
     /// The events since the last call; at first, the recent history.
     pub fn take(&mut self) -> Vec<Event> {
-        self.bell.take();
+        self.notifier.clear();
         let log = lock(&self.log.0);
         let skip = self.seen.saturating_sub(log.forgotten);
         self.seen = log.forgotten + log.recent.len();
@@ -76,6 +77,6 @@ impl Subscription {
 
 impl AsFd for Subscription {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.bell.as_fd()
+        self.notifier.as_fd()
     }
 }

@@ -3,8 +3,10 @@
 //! The thread that calls [`Control::run`] owns the machine. Every other thread goes through a
 //! [`Handle`].
 
+mod affinity;
 mod arch;
 mod control;
+mod device_manager;
 mod error;
 mod events;
 #[cfg(feature = "fuzzing")]
@@ -13,18 +15,25 @@ mod host;
 mod irq;
 mod machine;
 mod memory;
-mod plug;
+mod migration;
+mod precopy;
+mod progress;
 pub mod seccomp;
 mod snapshot;
+mod state;
 mod sys;
 mod threads;
+mod topology;
 mod vcpu;
 
-pub use control::{Control, DeviceMetrics, Exit, Handle, Metrics, Options};
+pub use control::{
+    Control, DeviceMetrics, DiskMetrics, Exit, Handle, HoldGuard, JobResult, Metrics, Options,
+};
+pub use device_manager::{drive_id, filesystem_id, net_id, pmem_id};
+pub use devices::event::Channel;
 pub use devices::lock;
 pub use devices::mmds::{Store as MmdsStore, StoreError as MmdsError};
-pub use devices::platform::Channel;
-pub use error::{Error, Result};
+pub use error::{Error, Result, kind_of};
 pub use events::Subscription;
-pub use host::Host;
-pub use snapshot::{SNAPSHOT_VERSION, snapshot_version};
+pub use host::HostResources;
+pub use state::{VERSION as SNAPSHOT_VERSION, version as snapshot_version};

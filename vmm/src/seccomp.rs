@@ -1,18 +1,21 @@
 //! Per-thread system call filters, compiled from `resources/seccomp`.
 
-use devices::platform::Role;
+use devices::thread::ThreadRole;
 use seccompiler::sock_filter;
 
 use crate::error::{Context, Result};
 
 include!(concat!(env!("OUT_DIR"), "/filters.rs"));
 
+/// Which list of system calls a thread is held to.
 #[derive(Clone, Copy, Debug)]
 pub enum Filter {
     Api,
     Control,
     Vcpu,
-    Worker(Role),
+    /// Under UEFI or with a screen, a vCPU's accesses also move memory slots and write a file.
+    VcpuWithChipset,
+    Worker(ThreadRole),
 }
 
 /// Whether threads are confined. It is one choice for the whole process.
@@ -23,7 +26,7 @@ impl Seccomp {
     pub const OFF: Self = Self(false);
 
     pub fn on() -> Result<Self> {
-        crate::sys::report_forbidden_calls()?;
+        crate::arch::report_forbidden_calls()?;
         Ok(Self(true))
     }
 
@@ -33,11 +36,13 @@ impl Seccomp {
             Filter::Api => API,
             Filter::Control => CONTROL,
             Filter::Vcpu => VCPU,
-            Filter::Worker(Role::Device) => DEVICE,
-            Filter::Worker(Role::Disk) => DISK,
-            Filter::Worker(Role::Memory) => MEMORY,
-            Filter::Worker(Role::Net) => NET,
-            Filter::Worker(Role::Socket) => SOCKET,
+            Filter::VcpuWithChipset => VCPU_WITH_CHIPSET,
+            Filter::Worker(ThreadRole::Device) => DEVICE,
+            Filter::Worker(ThreadRole::Disk) => DISK,
+            Filter::Worker(ThreadRole::Memory) => MEMORY,
+            Filter::Worker(ThreadRole::Net) => NET,
+            Filter::Worker(ThreadRole::Socket) => SOCKET,
+            Filter::Worker(ThreadRole::Vnc) => VNC,
         };
         if self.0 { install(program) } else { Ok(()) }
     }
@@ -68,6 +73,7 @@ mod tests {
                 (0x54, _) => held &= k,
                 (0x05, _) => at += k as usize,
                 (0x15, _) => at += usize::from(if held == k { jt } else { jf }),
+                (0x35, _) => at += usize::from(if held >= k { jt } else { jf }),
                 (0x06, _) => return (k, looked),
                 _ => panic!("an instruction with the code {code:#x}"),
             }

@@ -1,22 +1,30 @@
-//! All of this crate's `unsafe`, behind safe interfaces.
+//! The `unsafe` code that any architecture needs, behind safe interfaces.
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
 use std::fs::File;
-use std::io::{self, Write};
+use std::io;
+use std::ops::Range;
 use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd, OwnedFd};
 use std::ptr;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicI32, Ordering};
 
-use devices::irq::Bell;
-use kvm_bindings::{kvm_userspace_memory_region, kvm_xsave};
+use devices::dirty::RegionBitmap;
+use devices::irq::EventNotifier;
+use kvm_bindings::kvm_userspace_memory_region;
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 use libc::{c_int, c_void, siginfo_t};
 use rustix::mm::{Advice, MapFlags, ProtFlags};
+use vm_memory::mmap::MmapRegionBuilder;
+use vm_memory::{FileOffset, MmapRegion};
 use vmm_sys_util::signal::{SIGRTMIN, register_signal_handler};
 
-use crate::memory::Mapping;
+pub const PAGE: usize = 4096;
+pub const HUGE_PAGE: usize = 2 << 20;
+
+/// A region of guest memory as the VMM has mapped it.
+pub type Mapping = MmapRegion<Option<RegionBitmap>>;
 
 fn checked(result: libc::c_long) -> io::Result<c_int> {
     if result < 0 {
@@ -56,6 +64,62 @@ pub fn set_slot(
     Ok(unsafe { vm.set_user_memory_region(region) }?)
 }
 
+/// Addresses that are set aside for a [`Mapping`], which does not unmap itself. Dropping this does.
+pub struct Reservation(Range<usize>);
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        // SAFETY: By the rule of `map_aligned`, nothing refers to the range any more.
+        let _ = unsafe { rustix::mm::munmap(self.0.start as *mut c_void, self.0.len()) };
+    }
+}
+
+/// Maps `len` bytes on the boundary of a huge page, without which KVM cannot give the guest any. Linux
+/// aligns only some mappings by itself, and none before 6.7.
+///
+/// The reservation must outlive the mapping.
+pub fn map_aligned(
+    len: usize,
+    alignment: usize,
+    flags: c_int,
+    file: Option<FileOffset>,
+    bitmap: Option<RegionBitmap>,
+) -> io::Result<(Mapping, Reservation)> {
+    let protection = libc::PROT_READ | libc::PROT_WRITE;
+    let (fd, offset) =
+        (file.as_ref()).map_or((-1, 0), |file| (file.file().as_raw_fd(), file.start()));
+    let (room, unbacked) = (
+        len.next_multiple_of(alignment) + alignment,
+        MapFlags::PRIVATE | MapFlags::NORESERVE,
+    );
+    // SAFETY: The first call takes addresses that nothing uses, and the second replaces only those.
+    // The builder is given the range that was just mapped.
+    unsafe {
+        let base = rustix::mm::mmap_anonymous(ptr::null_mut(), room, ProtFlags::empty(), unbacked)?;
+        let reservation = Reservation(base as usize..base as usize + room);
+        let start = base.map_addr(|address| address.next_multiple_of(alignment));
+        if libc::mmap(
+            start,
+            len,
+            protection,
+            flags | libc::MAP_FIXED,
+            fd,
+            offset as i64,
+        ) != start
+        {
+            return Err(io::Error::last_os_error());
+        }
+        let mut builder = MmapRegionBuilder::new_with_bitmap(len, bitmap)
+            .with_mmap_prot(protection)
+            .with_mmap_flags(flags)
+            .with_raw_mmap_pointer(start.cast());
+        if let Some(file) = file {
+            builder = builder.with_file_offset(file);
+        }
+        Ok((builder.build().map_err(io::Error::other)?, reservation))
+    }
+}
+
 pub fn advise_huge_pages(mapping: &Mapping) -> io::Result<()> {
     // SAFETY: This advice changes no contents.
     Ok(unsafe {
@@ -77,9 +141,45 @@ pub fn map_file_over(mapping: &Mapping, file: &File, len: usize) -> io::Result<(
     Ok(())
 }
 
-pub fn set_xsave(vcpu: &VcpuFd, state: &kvm_xsave) -> Result<(), kvm_ioctls::Error> {
-    // SAFETY: KVM reads past the struct only for features that a process must ask for, as we do not.
-    unsafe { vcpu.set_xsave(state) }
+/// Puts fresh private pages of zeroes in the place of `range` of `mapping`.
+pub fn map_zeroes_over(mapping: &Mapping, range: Range<usize>, advice: Advice) -> io::Result<()> {
+    assert!(range.start <= range.end && range.end <= mapping.size());
+    let start = mapping.as_ptr().wrapping_add(range.start).cast();
+    let protection = ProtFlags::from_bits_retain(mapping.prot() as u32);
+    let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
+    // SAFETY: Only pages of the mapping are replaced, and nothing refers to their contents.
+    unsafe {
+        rustix::mm::mmap_anonymous(start, range.len(), protection, flags)?;
+        // A kernel without transparent huge pages refuses advice about them.
+        let _ = rustix::mm::madvise(start, range.len(), advice);
+    }
+    Ok(())
+}
+
+/// Sets the low bit of one of `flags` for each page from `offset` on that is in host memory.
+pub fn resident_pages(mapping: &Mapping, offset: usize, flags: &mut [u8]) -> io::Result<()> {
+    let len = flags.len() * PAGE;
+    assert!(offset + len <= mapping.size());
+    let start = mapping.as_ptr().wrapping_add(offset).cast();
+    // SAFETY: The kernel writes one byte for each page of the range, and reads none of them.
+    checked(unsafe { libc::mincore(start, len, flags.as_mut_ptr()) }.into()).map(drop)
+}
+
+/// The processor time that a thread of this process has used.
+pub fn thread_time(thread: rustix::thread::Pid) -> io::Result<std::time::Duration> {
+    // This is how the kernel numbers the clock of one thread, as `pthread_getcpuclockid` does.
+    const PER_THREAD_SCHEDULER_CLOCK: i32 = 6;
+    let clock = !thread.as_raw_pid() << 3 | PER_THREAD_SCHEDULER_CLOCK;
+    let mut time = libc::timespec {
+        tv_sec: 0,
+        tv_nsec: 0,
+    };
+    // SAFETY: The kernel writes one `timespec`.
+    checked(unsafe { libc::clock_gettime(clock, &mut time) }.into())?;
+    Ok(std::time::Duration::new(
+        time.tv_sec as u64,
+        time.tv_nsec as u32,
+    ))
 }
 
 /// A userfaultfd that also hears of pages that the balloon frees.
@@ -140,10 +240,10 @@ pub fn kick(thread: rustix::thread::Pid) {
 }
 
 static STOP_SIGNAL: AtomicI32 = AtomicI32::new(0);
-static STOP_BELL: OnceLock<Bell> = OnceLock::new();
+static STOP_NOTIFIER: OnceLock<EventNotifier> = OnceLock::new();
 
-/// Prepares for `kick`, and has the signals that ask a process to end ring `bell`.
-pub fn handle_signals(bell: Bell) -> io::Result<()> {
+/// Prepares for `kick`, and has the signals that ask a process to end wake `notifier`.
+pub fn handle_signals(notifier: EventNotifier) -> io::Result<()> {
     extern "C" fn on_kick(_: c_int, _: *mut siginfo_t, _: *mut c_void) {
         let flag = IMMEDIATE_EXIT.get();
         if !flag.is_null() {
@@ -153,11 +253,13 @@ pub fn handle_signals(bell: Bell) -> io::Result<()> {
     }
     extern "C" fn on_stop(signal: c_int, _: *mut siginfo_t, _: *mut c_void) {
         STOP_SIGNAL.store(signal, Ordering::SeqCst);
-        STOP_BELL.get().into_iter().for_each(Bell::ring);
+        if let Some(notifier) = STOP_NOTIFIER.get() {
+            notifier.signal();
+        }
     }
     extern "C" fn on_file_too_large(_: c_int, _: *mut siginfo_t, _: *mut c_void) {}
 
-    STOP_BELL.get_or_init(|| bell);
+    STOP_NOTIFIER.get_or_init(|| notifier);
     register_signal_handler(SIGRTMIN(), on_kick)?;
     // The write then fails, and is dealt with as a full disk is.
     register_signal_handler(libc::SIGXFSZ, on_file_too_large)?;
@@ -178,30 +280,4 @@ pub fn die_by(signal: c_int) {
         libc::signal(signal, libc::SIG_DFL);
         libc::raise(signal);
     }
-}
-
-/// Makes a forbidden system call end the process with a message and its own status.
-pub fn report_forbidden_calls() -> io::Result<()> {
-    extern "C" fn on_forbidden(_: c_int, info: *mut siginfo_t, context: *mut c_void) {
-        // SAFETY: The kernel passes both. For SIGSYS the call's number is the seventh `int`.
-        let (call, argument) = unsafe {
-            let registers = &(*context.cast::<libc::ucontext_t>()).uc_mcontext.gregs;
-            (
-                info.cast::<c_int>().add(6).read(),
-                registers[libc::REG_RSI as usize],
-            )
-        };
-        let mut line = io::Cursor::new([0; 128]);
-        let _ = writeln!(
-            line,
-            "husk-vmm: forbidden system call {call} (second argument {argument:#x})"
-        );
-        let _ = rustix::io::write(
-            rustix::stdio::stderr(),
-            &line.get_ref()[..line.position() as usize],
-        );
-        // SAFETY: It is safe to call from a signal handler.
-        unsafe { libc::_exit(spec::ExitReason::ForbiddenSystemCall.status().into()) }
-    }
-    Ok(register_signal_handler(libc::SIGSYS, on_forbidden)?)
 }

@@ -1,77 +1,77 @@
-//! Starts a machine's threads, each under its seccomp filter.
+//! Starts threads, each under its seccomp filter.
 
-use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::mpsc::{self, Receiver};
 use std::thread::{self, JoinHandle};
 
-use devices::platform::{Probe, ThreadBody};
+use devices::thread::{HealthProbe, Thread, ThreadBody};
 
 use crate::error::{Context, Result};
 use crate::seccomp::{Filter, Seccomp};
 
-pub struct Threads {
-    seccomp: Seccomp,
-    handles: Vec<JoinHandle<()>>,
-    confined: (Sender<()>, Receiver<()>),
-    unconfirmed: usize,
-    pub probes: Vec<(String, Probe)>,
+/// The thread of a vCPU or a device. Its owner tells it to end, and dropping this waits for that,
+/// so that its files are closed before anyone opens them again.
+pub struct ConfinedThread {
+    name: String,
+    probe: HealthProbe,
+    /// Hears from the thread once its filter is installed.
+    confined: Receiver<()>,
+    handle: Option<JoinHandle<()>>,
 }
 
-impl Threads {
-    pub fn new(seccomp: Seccomp) -> Self {
-        Self {
-            seccomp,
-            handles: Vec::new(),
-            confined: mpsc::channel(),
-            unconfirmed: 0,
-            probes: Vec::new(),
-        }
-    }
-
+impl ConfinedThread {
     pub fn spawn(
-        &mut self,
         name: String,
+        seccomp: Seccomp,
         filter: Filter,
-        probe: Probe,
+        probe: HealthProbe,
         body: ThreadBody,
-    ) -> Result<()> {
-        let (seccomp, confined) = (self.seccomp, self.confined.0.clone());
+    ) -> Result<Self> {
+        let (announce, confined) = mpsc::sync_channel(1);
         let confine = move || {
-            // Carrying on unconfined is not an option.
+            // A thread that went on unconfined would handle guest data with no protection.
             if let Err(error) = seccomp.confine(filter) {
                 log::error!("{error}");
                 std::process::exit(spec::ExitReason::Failure.status().into());
             }
-            let _ = confined.send(());
+            let _ = announce.send(());
         };
-        let spawned = thread::Builder::new()
+        let handle = thread::Builder::new()
             .name(name.clone())
-            .spawn(move || body(&confine));
-        self.handles
-            .push(spawned.context(format_args!("cannot start the thread {name}"))?);
-        self.unconfirmed += 1;
-        self.probes.push((name, probe));
-        Ok(())
+            .spawn(move || body(&confine))
+            .context(format_args!("cannot start the thread {name}"))?;
+        Ok(Self {
+            name,
+            probe,
+            confined,
+            handle: Some(handle),
+        })
     }
 
-    /// Lets the last thread outlive the machine.
-    pub fn detach_last(&mut self) {
-        self.handles.pop();
+    pub fn for_device(thread: Thread, seccomp: Seccomp) -> Result<Self> {
+        let filter = Filter::Worker(thread.role);
+        Self::spawn(thread.name, seccomp, filter, thread.probe, thread.body)
     }
 
-    pub fn wait_until_confined(&mut self) {
-        self.confined
-            .1
-            .iter()
-            .take(std::mem::take(&mut self.unconfirmed))
-            .for_each(drop);
+    /// To be called once.
+    pub fn wait_until_confined(&self) {
+        let _ = self.confined.recv();
+    }
+
+    /// The thread's name, and how to ask for its health.
+    pub fn probe(&self) -> (String, HealthProbe) {
+        (self.name.clone(), self.probe.clone())
+    }
+
+    /// Lets the thread run for as long as the process does.
+    pub fn detach(mut self) {
+        self.handle = None;
     }
 }
 
-impl Drop for Threads {
-    /// The threads have been told to end. Their files must be closed before a reboot opens them.
+impl Drop for ConfinedThread {
     fn drop(&mut self) {
-        self.handles
-            .drain(..)
-            .for_each(|handle| drop(handle.join()));
+        if let Some(handle) = self.handle.take() {
+            let _ = handle.join();
+        }
     }
 }

@@ -1,21 +1,25 @@
 //! Every thread's filter ends the process on a call that the thread has no business making.
 
 use std::env;
+use std::os::unix::process::ExitStatusExt;
 use std::process::Command;
 
-use devices::platform::Role;
+use devices::thread::ThreadRole;
 use husk_vmm_core::seccomp::{Filter, Seccomp};
 use rustix::net::{AddressFamily, SocketType};
+use rustix::process::Signal;
 
-const FILTERS: [Filter; 8] = [
+const FILTERS: [Filter; 10] = [
     Filter::Api,
     Filter::Control,
     Filter::Vcpu,
-    Filter::Worker(Role::Device),
-    Filter::Worker(Role::Disk),
-    Filter::Worker(Role::Memory),
-    Filter::Worker(Role::Net),
-    Filter::Worker(Role::Socket),
+    Filter::VcpuWithChipset,
+    Filter::Worker(ThreadRole::Vnc),
+    Filter::Worker(ThreadRole::Device),
+    Filter::Worker(ThreadRole::Disk),
+    Filter::Worker(ThreadRole::Memory),
+    Filter::Worker(ThreadRole::Net),
+    Filter::Worker(ThreadRole::Socket),
 ];
 
 const FORBIDDEN: i32 = 148;
@@ -67,11 +71,16 @@ fn a_forbidden_call_ends_the_process() {
                 .unwrap()
                 .status;
             // The C library blocks all signals around a spawn, and the kernel then ends the process itself.
-            let code = status.code().unwrap_or(FORBIDDEN);
+            let was_killed = call == "spawn" && status.signal() == Some(Signal::SYS.as_raw());
+            let code = if was_killed {
+                Some(FORBIDDEN)
+            } else {
+                status.code()
+            };
             assert_eq!(
                 code,
-                if allowed { 42 } else { FORBIDDEN },
-                "{filter:?} and {call}"
+                Some(if allowed { 42 } else { FORBIDDEN }),
+                "{filter:?} and {call}: {status}"
             );
         }
     }

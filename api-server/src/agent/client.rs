@@ -10,12 +10,14 @@ use protocol::api::{AgentStatus, FaultKind};
 use protocol::command::{self, AgentInfo, Command, ExecStream, ShutdownMode};
 use spec::EventKind;
 
-use super::error::{Error, Result, tame};
-use super::link::Link;
+use super::connection::AgentConnection;
+use super::error::{Error, Result, sanitize};
+use super::freeze::Freezer;
 
 /// A guest that has just announced its agent may still be busy booting.
-const GREETING_TIMEOUT: Duration = Duration::from_secs(30);
+const NEW_AGENT_TIMEOUT: Duration = Duration::from_secs(30);
 
+/// The device through which an agent is reached.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Transport {
     /// A connection for each call, so calls run side by side and may turn into streams.
@@ -27,38 +29,41 @@ pub enum Transport {
 /// What the client needs from the VM.
 pub trait Guest: Send + Sync {
     /// Why the guest cannot answer at all just now, if that is so.
-    fn obstacle(&self) -> Option<&'static str>;
+    fn unavailable_reason(&self) -> Option<&'static str>;
     /// Does not wait for the guest. On vsock, the stream starts with the line that accepts it.
     fn connect(&self, transport: Transport) -> io::Result<UnixStream>;
     fn emit(&self, event: EventKind);
 }
 
+/// The client of the guest's agent. All threads of the API share it.
 pub struct Agent {
     guest: Box<dyn Guest>,
     /// Whether the last event said that an agent is connected.
     connected: AtomicBool,
-    port: Mutex<Port>,
+    port: Mutex<PortState>,
     port_freed: Condvar,
+    pub(super) freezer: Freezer,
 }
 
+/// Whether a call is using the console port, and the connection to it between calls.
 #[derive(Default)]
-struct Port {
+struct PortState {
     taken: bool,
     /// Kept between calls: while the host's end is closed, the stock agent only polls.
-    link: Option<Link>,
+    connection: Option<AgentConnection>,
 }
 
-/// One call's turn on the console port.
-struct Turn<'a> {
+/// The console port, held by one call. Dropping it lets the next call have the port.
+struct PortGuard<'a> {
     agent: &'a Agent,
-    link: Option<Link>,
+    connection: Option<AgentConnection>,
 }
 
-impl Drop for Turn<'_> {
+impl Drop for PortGuard<'_> {
     fn drop(&mut self) {
-        *self.agent.port.lock().unwrap() = Port {
+        *self.agent.port.lock().unwrap() = PortState {
             taken: false,
-            link: self.link.take(),
+            connection: self.connection.take(),
         };
         self.agent.port_freed.notify_one();
     }
@@ -66,22 +71,32 @@ impl Drop for Turn<'_> {
 
 impl Agent {
     pub fn new(guest: impl Guest + 'static) -> Self {
-        let (connected, port, port_freed) = Default::default();
+        let (connected, port, port_freed, freezer) = Default::default();
         Self {
             guest: Box::new(guest),
             connected,
             port,
             port_freed,
+            freezer,
         }
     }
 
+    /// Whether the VM is paused, or has not started.
+    pub(super) fn is_guest_unavailable(&self) -> bool {
+        self.guest.unavailable_reason().is_some()
+    }
+
     pub fn call<C: Command>(&self, command: &C, deadline: Instant) -> Result<C::Reply> {
-        self.with_link(deadline, |link| link.call(command))
+        self.with_connection(deadline, |connection| connection.call(command))
     }
 
     /// Calls one of `husk-agent`'s streaming commands, and gives the connection that it goes on in.
-    pub fn open<C: Command>(&self, command: &C, deadline: Instant) -> Result<(C::Reply, Link)> {
-        let Some(mut link) = self.over_vsock(deadline)? else {
+    pub fn open<C: Command>(
+        &self,
+        command: &C,
+        deadline: Instant,
+    ) -> Result<(C::Reply, AgentConnection)> {
+        let Some(mut connection) = self.over_vsock(deadline)? else {
             self.over_port(deadline, |_| Ok(()))?;
             let message = format_args!(
                 "{} needs husk-agent, and the guest has another agent",
@@ -89,14 +104,14 @@ impl Agent {
             );
             return Err(Error::new(FaultKind::Unsupported, message));
         };
-        Ok((link.call(command)?, link))
+        Ok((connection.call(command)?, connection))
     }
 
     pub fn status(&self, deadline: Instant) -> AgentStatus {
         let status = match self.call(&command::Info {}, deadline) {
-            Ok(info) => describe(&info),
-            // It answered, which is what counts.
-            Err(error) if error.calls_for_fallback() => AgentStatus {
+            Ok(info) => status_from_info(&info),
+            // An agent that refuses `guest-info` is connected all the same.
+            Err(error) if error.allows_fallback() => AgentStatus {
                 connected: true,
                 ..AgentStatus::default()
             },
@@ -106,9 +121,9 @@ impl Agent {
             },
         };
         // A paused guest has not lost its agent.
-        let is_news = self.guest.obstacle().is_none()
+        let has_changed = self.guest.unavailable_reason().is_none()
             && self.connected.swap(status.connected, Ordering::Relaxed) != status.connected;
-        if is_news {
+        if has_changed {
             self.guest.emit(if status.connected {
                 EventKind::AgentConnected {
                     agent: status.agent.clone().unwrap_or_default(),
@@ -120,105 +135,107 @@ impl Agent {
         status
     }
 
-    /// The guest has shown a sign of an agent starting.
-    pub fn greet(&self) {
+    /// Asks an agent that has just announced itself for its status, which emits `agent_connected`.
+    pub fn probe_new_agent(&self) {
         self.connected.store(false, Ordering::Relaxed);
-        self.status(Instant::now() + GREETING_TIMEOUT);
+        self.status(Instant::now() + NEW_AGENT_TIMEOUT);
     }
 
     /// Succeeds once the agent has taken the request. The guest acts on it in its own time.
     pub fn shut_down(&self, mode: ShutdownMode, deadline: Instant) -> Result<()> {
-        self.with_link(deadline, |link| {
-            link.call(&command::Sync { id: 0 })?;
-            link.request(&command::Shutdown { mode })?;
+        self.with_connection(deadline, |connection| {
+            connection.call(&command::Sync { id: 0 })?;
+            connection.request(&command::Shutdown { mode })?;
             // Success has no reply. What comes next is a refusal, or the answer to this, or
             // nothing, because the agent is gone already.
-            let next = link.request(&command::Sync { id: 0 });
-            match next.and_then(|()| link.reply::<i64>(command::Shutdown::NAME)) {
+            let next = connection.request(&command::Sync { id: 0 });
+            match next.and_then(|()| connection.reply::<i64>(command::Shutdown::NAME)) {
                 Err(error) if error.kind != FaultKind::Unreachable => Err(error),
                 _ => Ok(()),
             }
         })
     }
 
-    fn with_link<T>(
+    fn with_connection<T>(
         &self,
         deadline: Instant,
-        work: impl FnOnce(&mut Link) -> Result<T>,
+        work: impl FnOnce(&mut AgentConnection) -> Result<T>,
     ) -> Result<T> {
         match self.over_vsock(deadline)? {
-            Some(mut link) => work(&mut link),
+            Some(mut connection) => work(&mut connection),
             None => self.over_port(deadline, work),
         }
     }
 
     /// Gives `None` if nothing listens there.
-    fn over_vsock(&self, deadline: Instant) -> Result<Option<Link>> {
-        if let Some(obstacle) = self.guest.obstacle() {
-            return Err(Error::new(FaultKind::Unreachable, obstacle));
+    fn over_vsock(&self, deadline: Instant) -> Result<Option<AgentConnection>> {
+        if let Some(unavailable_reason) = self.guest.unavailable_reason() {
+            return Err(Error::new(FaultKind::Unreachable, unavailable_reason));
         }
         let Ok(socket) = self.guest.connect(Transport::Vsock) else {
             return Ok(None);
         };
-        let mut link = Link::new(socket, deadline);
-        Ok(link.is_accepted()?.then_some(link))
+        let mut connection = AgentConnection::new(socket, deadline);
+        Ok(connection.is_accepted()?.then_some(connection))
     }
 
     fn over_port<T>(
         &self,
         deadline: Instant,
-        work: impl FnOnce(&mut Link) -> Result<T>,
+        work: impl FnOnce(&mut AgentConnection) -> Result<T>,
     ) -> Result<T> {
-        let mut turn = self.take_turn(deadline)?;
-        // The link is dead if the guest has rebooted since.
-        if let Some(link) = &mut turn.link {
-            link.set_deadline(deadline);
-            if link.synchronise().is_ok() {
-                return work(link);
+        let mut guard = self.lock_port(deadline)?;
+        // The connection is dead if the guest has rebooted since.
+        if let Some(connection) = &mut guard.connection {
+            connection.set_deadline(deadline);
+            if connection.resync().is_ok() {
+                return work(connection);
             }
             if Instant::now() >= deadline {
                 return Err(io::Error::from(io::ErrorKind::TimedOut).into());
             }
         }
-        turn.link = None;
+        guard.connection = None;
         let absent = || Error::new(FaultKind::Unreachable, "no agent is running in the guest");
         let socket = self.guest.connect(Transport::Port).map_err(|_| absent())?;
-        let link = turn.link.insert(Link::new(socket, deadline));
-        link.synchronise().map_err(|error| {
+        let connection = guard
+            .connection
+            .insert(AgentConnection::new(socket, deadline));
+        connection.resync().map_err(|error| {
             if Instant::now() < deadline {
                 absent()
             } else {
                 error
             }
         })?;
-        work(link)
+        work(connection)
     }
 
-    fn take_turn(&self, deadline: Instant) -> Result<Turn<'_>> {
-        let patience = deadline.saturating_duration_since(Instant::now());
+    fn lock_port(&self, deadline: Instant) -> Result<PortGuard<'_>> {
+        let timeout = deadline.saturating_duration_since(Instant::now());
         let port = self.port.lock().unwrap();
         let (mut port, _) = self
             .port_freed
-            .wait_timeout_while(port, patience, |port| port.taken)
+            .wait_timeout_while(port, timeout, |port| port.taken)
             .unwrap();
         if std::mem::replace(&mut port.taken, true) {
             let message = "the guest agent has not answered an earlier call";
             return Err(Error::new(FaultKind::Unreachable, message));
         }
-        Ok(Turn {
+        Ok(PortGuard {
             agent: self,
-            link: port.link.take(),
+            connection: port.connection.take(),
         })
     }
 }
 
-fn describe(info: &AgentInfo) -> AgentStatus {
+fn status_from_info(info: &AgentInfo) -> AgentStatus {
     let names = |enabled| {
         let commands = info
             .supported_commands
             .iter()
             .filter(|command| command.enabled == enabled);
-        commands.map(|command| tame(&command.name)).collect()
+        commands.map(|command| sanitize(&command.name)).collect()
     };
     let is_ours = info
         .supported_commands
@@ -235,7 +252,7 @@ fn describe(info: &AgentInfo) -> AgentStatus {
             }
             .into(),
         ),
-        version: Some(tame(&info.version)),
+        version: Some(sanitize(&info.version)),
         commands: names(true),
         disabled_commands: names(false),
     }

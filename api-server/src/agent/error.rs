@@ -4,10 +4,12 @@ use std::fmt::{self, Display};
 use std::io::{self, ErrorKind};
 
 use protocol::api::FaultKind;
-use protocol::command::Failure;
+use protocol::command::{Command, DownloadArchive, Failure};
 
+/// The result of a call to the agent.
 pub type Result<T> = std::result::Result<T, Error>;
 
+/// A failed call. Its kind decides the status of the HTTP response.
 #[derive(Debug)]
 pub struct Error {
     pub kind: FaultKind,
@@ -27,7 +29,7 @@ impl Error {
     }
 
     pub fn bad_reply(problem: impl Display) -> Self {
-        let problem = tame(&problem.to_string());
+        let problem = sanitize(&problem.to_string());
         Self::new(
             FaultKind::BadReply,
             format_args!("the guest agent's reply is wrong: {problem}"),
@@ -36,8 +38,8 @@ impl Error {
 
     /// What the agent's refusal of `command` means.
     pub fn refused(command: &str, failure: &Failure) -> Self {
-        let reason = tame(&failure.desc);
-        // The stock agent tells these apart only by its words, which vary with its version.
+        let reason = sanitize(&failure.desc);
+        // The stock agent tells these apart only by its messages, which vary with its version.
         if reason.contains(&format!("ommand {command} has been disabled")) {
             let message = format_args!("the guest agent has disabled {command} ({reason})");
             return Self::new(FaultKind::Disabled, message);
@@ -49,6 +51,7 @@ impl Error {
         let kind = match failure.errno {
             Some(libc::ENOENT) => FaultKind::NotFound,
             Some(libc::EISDIR) => FaultKind::IsFolder,
+            Some(libc::EOPNOTSUPP) if command == DownloadArchive::NAME => FaultKind::Unsupported,
             None if reason.contains("No such file or directory") => FaultKind::NotFound,
             None if reason.ends_with("Is a directory") => FaultKind::IsFolder,
             _ => FaultKind::Failed,
@@ -57,7 +60,7 @@ impl Error {
     }
 
     /// Whether a stock command may do what one of `husk-agent`'s own would not.
-    pub fn calls_for_fallback(&self) -> bool {
+    pub fn allows_fallback(&self) -> bool {
         matches!(self.kind, FaultKind::Unsupported | FaultKind::Disabled)
     }
 }
@@ -84,8 +87,8 @@ impl Display for Error {
     }
 }
 
-/// Makes the guest's words fit for a log or a terminal: short, and without control characters.
-pub fn tame(text: &str) -> String {
+/// Makes text from the guest fit for a log or a terminal: short, and without control characters.
+pub fn sanitize(text: &str) -> String {
     text.chars()
         .take(1000)
         .map(|c| if c.is_control() { ' ' } else { c })

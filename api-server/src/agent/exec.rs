@@ -9,8 +9,8 @@ use protocol::frame::{Frame, INPUT_WINDOW, MAX_PAYLOAD};
 use protocol::{Base64, Exit};
 
 use super::client::Agent;
+use super::connection::AgentConnection;
 use super::error::{Error, Result};
-use super::link::Link;
 
 /// For each of the two outputs.
 const MAX_OUTPUT: usize = 16 << 20;
@@ -71,8 +71,8 @@ pub fn run(
     let command = stream_command(&request)?;
     let input = request.stdin.unwrap_or_default().0;
     match agent.open(&command, deadline) {
-        Ok((_, link)) => collect(link, &input),
-        Err(error) if error.calls_for_fallback() => {
+        Ok((_, connection)) => collect(connection, &input),
+        Err(error) if error.allows_fallback() => {
             run_stock(agent, command, input, deadline, is_abandoned)
         }
         Err(error) => Err(error),
@@ -93,7 +93,7 @@ fn outcome(exit: Exit, [mut stdout, mut stderr]: [Vec<u8>; 2], truncated: bool) 
     }
 }
 
-fn collect(mut link: Link, input: &[u8]) -> Result<ExecOutcome> {
+fn collect(mut connection: AgentConnection, input: &[u8]) -> Result<ExecOutcome> {
     let pieces = input
         .chunks(MAX_PAYLOAD)
         .map(|piece| Frame::Input(piece.into()));
@@ -101,14 +101,17 @@ fn collect(mut link: Link, input: &[u8]) -> Result<ExecOutcome> {
     unsent
         .by_ref()
         .take(INPUT_WINDOW)
-        .try_for_each(|frame| link.send(&frame))?;
+        .try_for_each(|frame| connection.send(&frame))?;
     let mut outputs = [Vec::new(), Vec::new()];
     loop {
-        let (output, bytes) = match link.receive() {
+        let (output, bytes) = match connection.receive() {
             Ok(Frame::Output(bytes)) => (&mut outputs[0], bytes),
             Ok(Frame::ErrorOutput(bytes)) => (&mut outputs[1], bytes),
             Ok(Frame::InputTaken) => {
-                unsent.next().map(|frame| link.send(&frame)).transpose()?;
+                unsent
+                    .next()
+                    .map(|frame| connection.send(&frame))
+                    .transpose()?;
                 continue;
             }
             Ok(Frame::Exit(exit)) => return Ok(outcome(exit, outputs, false)),
@@ -180,9 +183,9 @@ fn run_stock(
     ))
 }
 
-fn timed_out(fate: &str) -> Error {
+fn timed_out(consequence: &str) -> Error {
     Error::new(
         FaultKind::TimedOut,
-        format_args!("the command did not finish in time, and {fate}"),
+        format_args!("the command did not finish in time, and {consequence}"),
     )
 }

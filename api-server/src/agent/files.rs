@@ -1,6 +1,6 @@
 //! Reads and writes the guest's files piece by piece, so their size does not matter.
 //!
-//! A transfer has no deadline as a whole. Each piece has `patience`.
+//! A transfer has no deadline as a whole. Each piece has `timeout`.
 
 use std::io::Read;
 use std::time::{Duration, Instant};
@@ -11,55 +11,67 @@ use protocol::command::{self, Command, FileClose, FileFlush, FileOpen, FileRead,
 use protocol::frame::{self, Frame};
 
 use super::client::Agent;
-use super::error::{Error, Result, tame};
+use super::connection::AgentConnection;
+use super::error::{Error, Result, sanitize};
 use super::exec;
-use super::link::Link;
 
 /// What one call to the stock agent carries.
 const STOCK_PIECE: usize = 256 << 10;
 const DEFAULT_MODE: u32 = 0o644;
 
+/// A file or an archive that is being read from the guest.
 pub struct Download<'a> {
     /// The permission bits, which the stock agent does not tell.
     pub mode: Option<u32>,
-    source: Source<'a>,
-    patience: Duration,
+    source: DownloadSource<'a>,
+    timeout: Duration,
 }
 
-enum Source<'a> {
-    Stream(Link),
+enum DownloadSource<'a> {
+    Stream(AgentConnection),
     Stock(StockFile<'a>),
 }
 
 impl<'a> Download<'a> {
-    pub fn start(agent: &'a Agent, path: &str, patience: Duration) -> Result<Self> {
+    pub fn start(agent: &'a Agent, path: &str, timeout: Duration) -> Result<Self> {
         let command = command::Download { path: path.into() };
-        let (mode, source) = match agent.open(&command, Instant::now() + patience) {
-            Ok((facts, link)) => (Some(facts.mode), Source::Stream(link)),
-            Err(error) if error.calls_for_fallback() => (
+        let (mode, source) = match agent.open(&command, Instant::now() + timeout) {
+            Ok((info, connection)) => (Some(info.mode), DownloadSource::Stream(connection)),
+            Err(error) if error.allows_fallback() => (
                 None,
-                Source::Stock(StockFile::open(agent, path, "rb", patience)?),
+                DownloadSource::Stock(StockFile::open(agent, path, "rb", timeout)?),
             ),
             Err(error) => return Err(error),
         };
         Ok(Self {
             mode,
             source,
-            patience,
+            timeout,
+        })
+    }
+
+    /// Starts to read a file or a folder as a tar archive, which only `husk-agent` can make.
+    pub fn start_archive(agent: &'a Agent, path: &str, timeout: Duration) -> Result<Self> {
+        let command = command::DownloadArchive { path: path.into() };
+        let (_, connection) = agent.open(&command, Instant::now() + timeout)?;
+        Ok(Self {
+            mode: None,
+            source: DownloadSource::Stream(connection),
+            timeout,
         })
     }
 
     /// The next piece, which is never empty, or `None` at the end.
     pub fn next_piece(&mut self) -> Result<Option<Vec<u8>>> {
         match &mut self.source {
-            Source::Stream(link) => {
-                link.set_deadline(Instant::now() + self.patience);
-                match link.receive()? {
+            DownloadSource::Stream(connection) => {
+                connection.set_deadline(Instant::now() + self.timeout);
+                match connection.receive()? {
                     Frame::Output(bytes) if !bytes.is_empty() => Ok(Some(bytes)),
-                    last => verdict(last).map(|()| None),
+                    last => transfer_result(last).map(|()| None),
                 }
             }
-            Source::Stock(file) => {
+            DownloadSource::Stock(file) => {
                 let data = file.call(&FileRead {
                     handle: file.handle,
                     count: Some(STOCK_PIECE),
@@ -78,31 +90,49 @@ pub fn upload(
     agent: &Agent,
     path: &str,
     mode: Option<u32>,
-    mut content: impl Read,
-    patience: Duration,
+    content: impl Read,
+    timeout: Duration,
 ) -> Result<()> {
     let command = command::Upload {
         path: path.into(),
         mode,
     };
-    let mut link = match agent.open(&command, Instant::now() + patience) {
-        Ok((_, link)) => link,
-        Err(error) if error.calls_for_fallback() => {
-            return upload_stock(agent, path, mode, content, patience);
-        }
-        Err(error) => return Err(error),
-    };
-    // The agent speaks before the end only to report a failure.
-    while !link.has_news() {
+    match agent.open(&command, Instant::now() + timeout) {
+        Ok((_, connection)) => send_frames(connection, content, timeout),
+        Err(error) if error.allows_fallback() => upload_stock(agent, path, mode, content, timeout),
+        Err(error) => Err(error),
+    }
+}
+
+/// Has `husk-agent` unpack the tar archive in `content` into the folder `path`.
+pub fn upload_archive(
+    agent: &Agent,
+    path: &str,
+    content: impl Read,
+    timeout: Duration,
+) -> Result<()> {
+    let command = command::UploadArchive { path: path.into() };
+    let (_, connection) = agent.open(&command, Instant::now() + timeout)?;
+    send_frames(connection, content, timeout)
+}
+
+fn send_frames(
+    mut connection: AgentConnection,
+    mut content: impl Read,
+    timeout: Duration,
+) -> Result<()> {
+    // The agent sends a frame before the end only to report a failure.
+    while !connection.has_input() {
         let piece = frame::read_payload(&mut content).map_err(cut_short)?;
         let frame = piece.map_or(Frame::EndOfInput, Frame::Input);
-        link.set_deadline(Instant::now() + patience);
-        link.send(&frame)?;
+        connection.set_deadline(Instant::now() + timeout);
+        connection.send(&frame)?;
         if frame == Frame::EndOfInput {
-            return verdict(link.receive()?);
+            return transfer_result(connection.receive()?);
         }
     }
-    verdict(link.receive()?).and(Err(Error::bad_reply("it came before the end of the file")))
+    transfer_result(connection.receive()?)
+        .and(Err(Error::bad_reply("it came before the end of the file")))
 }
 
 fn upload_stock(
@@ -110,11 +140,11 @@ fn upload_stock(
     path: &str,
     mode: Option<u32>,
     mut content: impl Read,
-    patience: Duration,
+    timeout: Duration,
 ) -> Result<()> {
-    let is_new = StockFile::open(agent, path, "rb", patience)
+    let is_new = StockFile::open(agent, path, "rb", timeout)
         .is_err_and(|error| error.kind == FaultKind::NotFound);
-    let file = StockFile::open(agent, path, "wb", patience)?;
+    let file = StockFile::open(agent, path, "wb", timeout)?;
     if is_new {
         // The stock agent makes files that anyone may write, and has no command to change that.
         let mode = format!("{:o}", mode.unwrap_or(DEFAULT_MODE));
@@ -123,7 +153,7 @@ fn upload_stock(
             command,
             ..ExecRequest::default()
         };
-        if !exec::run(agent, request, Instant::now() + patience, &|| false)
+        if !exec::run(agent, request, Instant::now() + timeout, &|| false)
             .is_ok_and(|chmod| chmod.success)
         {
             log::warn!("cannot run chmod in the guest, so {path:?} has the agent's default mode");
@@ -162,10 +192,10 @@ fn cut_short(cause: std::io::Error) -> Error {
     Error::bad_request(format_args!("cannot read the request's body: {cause}"))
 }
 
-fn verdict(frame: Frame) -> Result<()> {
+fn transfer_result(frame: Frame) -> Result<()> {
     match frame {
         Frame::Done => Ok(()),
-        Frame::Failed(reason) => Err(Error::new(FaultKind::Failed, tame(&reason))),
+        Frame::Failed(reason) => Err(Error::new(FaultKind::Failed, sanitize(&reason))),
         _ => Err(Error::bad_reply("a frame is out of place")),
     }
 }
@@ -174,24 +204,24 @@ fn verdict(frame: Frame) -> Result<()> {
 struct StockFile<'a> {
     agent: &'a Agent,
     handle: i64,
-    patience: Duration,
+    timeout: Duration,
 }
 
 impl<'a> StockFile<'a> {
-    fn open(agent: &'a Agent, path: &str, mode: &str, patience: Duration) -> Result<Self> {
+    fn open(agent: &'a Agent, path: &str, mode: &str, timeout: Duration) -> Result<Self> {
         let open = FileOpen {
             path: path.into(),
             mode: Some(mode.into()),
         };
         Ok(Self {
             agent,
-            handle: agent.call(&open, Instant::now() + patience)?,
-            patience,
+            handle: agent.call(&open, Instant::now() + timeout)?,
+            timeout,
         })
     }
 
     fn call<C: Command>(&self, command: &C) -> Result<C::Reply> {
-        self.agent.call(command, Instant::now() + self.patience)
+        self.agent.call(command, Instant::now() + self.timeout)
     }
 }
 

@@ -4,10 +4,11 @@
 //! request's own thread.
 
 mod client;
+mod connection;
 mod error;
 mod exec;
 mod files;
-mod link;
+mod freeze;
 pub mod routes;
 #[cfg(test)]
 mod tests;
@@ -29,11 +30,11 @@ pub use files::{Download, upload};
 
 /// For the agent's part in the actions `Shutdown` and `Reboot`.
 const ACTION_TIMEOUT: Duration = Duration::from_secs(10);
-/// Keeps a guest that knocks without end from filling the event log.
-const BETWEEN_GREETINGS: Duration = Duration::from_millis(500);
+/// Keeps a guest that announces an agent over and over from filling the event log.
+const MIN_PROBE_INTERVAL: Duration = Duration::from_millis(500);
 
 impl Guest for Handle {
-    fn obstacle(&self) -> Option<&'static str> {
+    fn unavailable_reason(&self) -> Option<&'static str> {
         match self.state() {
             VmState::NotStarted => Some("the VM has not started"),
             VmState::Paused => Some("the VM is paused"),
@@ -55,21 +56,22 @@ impl Guest for Handle {
 }
 
 impl Agent {
-    /// Greets each agent that announces itself, on a thread that otherwise sleeps.
-    pub fn await_knocks(self: &Arc<Self>, vm: &Handle) {
-        let (knock, knocks) = mpsc::sync_channel(1);
-        vm.on_knock(move |channel| {
+    /// Starts a thread that asks each agent for its status when it announces itself, so that
+    /// `agent_connected` is emitted without polling.
+    pub fn watch_announcements(self: &Arc<Self>, vm: &Handle) {
+        let (sender, announcements) = mpsc::sync_channel(1);
+        vm.on_guest_connected(move |channel| {
             let is_agent = match channel {
                 Channel::Vsock(port) => port == VSOCK_PORT,
                 Channel::Port(name) => name == CONSOLE_PORT,
             };
-            // One that is waiting already will do for this one too.
-            let _ = is_agent.then(|| knock.try_send(()));
+            // If an announcement is queued already, its probe covers this one too.
+            let _ = is_agent.then(|| sender.try_send(()));
         });
         self.in_background(move |agent| {
-            for () in knocks {
-                agent.greet();
-                thread::sleep(BETWEEN_GREETINGS);
+            for () in announcements {
+                agent.probe_new_agent();
+                thread::sleep(MIN_PROBE_INTERVAL);
             }
         });
     }
@@ -77,18 +79,22 @@ impl Agent {
     /// Does not wait for the agent, since the power button is pressed too.
     pub fn ask_to_power_off(self: &Arc<Self>) {
         self.in_background(|agent| {
-            agent.ask(ShutdownMode::Powerdown);
+            agent.request_shutdown(ShutdownMode::Powerdown);
         });
     }
 
     /// Tells whether the agent took the request.
     pub fn ask_to_reboot(&self) -> bool {
-        self.ask(ShutdownMode::Reboot)
+        self.request_shutdown(ShutdownMode::Reboot)
     }
 
-    fn ask(&self, mode: ShutdownMode) -> bool {
-        let outcome = self.shut_down(mode, Instant::now() + ACTION_TIMEOUT);
-        outcome
+    fn request_shutdown(&self, mode: ShutdownMode) -> bool {
+        // A frozen guest refuses to shut down, and would hang if it tried.
+        if self.is_frozen() {
+            let _ = self.thaw(Instant::now() + ACTION_TIMEOUT);
+        }
+        let result = self.shut_down(mode, Instant::now() + ACTION_TIMEOUT);
+        result
             .inspect_err(|error| log::debug!("cannot ask the agent for {mode:?}: {error}"))
             .is_ok()
     }

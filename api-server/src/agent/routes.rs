@@ -1,21 +1,23 @@
 //! The routes under `/agent`.
 
 use std::io::{BufReader, Read, Write};
+use std::sync::Arc;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use protocol::api::{
-    EXEC_UPGRADE, ExecRequest, FORWARD_UPGRADE, Fault, FaultKind, FreezeRequest, MODE_HEADER,
+    EXEC_UPGRADE, ExecRequest, FORWARD_UPGRADE, Fault, FaultKind, FreezeRequest, FreezeStatus,
+    MODE_HEADER, UserCredentials,
 };
-use protocol::chunked;
 use protocol::command::{self, Command, ForwardTcp, FreezeState, SetTime};
 use protocol::network::NetworkSettings;
+use protocol::{Base64, chunked};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
 use super::client::Agent;
 use super::error::{Error, Result};
 use super::{exec, files};
-use crate::http::{Outcome, Refusal, Request, Response};
+use crate::http::{HttpError, Request, Response, RouteResult};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 const EXEC_TIMEOUT: Duration = Duration::from_secs(60);
@@ -24,9 +26,9 @@ const MAX_EXEC_BODY: usize = 24 << 20;
 /// A century, which can be added to any instant.
 const MAX_TIMEOUT_MS: u64 = 100 * 365 * 24 * 3600 * 1000;
 
-type Topic = fn(&Agent, Instant) -> Result<Value>;
+type InfoQuery = fn(&Agent, Instant) -> Result<Value>;
 
-const TOPICS: [(&str, Topic); 7] = [
+const TOPICS: [(&str, InfoQuery); 7] = [
     ("os", |agent, deadline| {
         agent.call(&command::GetOsInfo {}, deadline)
     }),
@@ -50,9 +52,9 @@ const TOPICS: [(&str, Topic); 7] = [
     }),
 ];
 
-/// One request to the agent's routes.
-pub struct Call<'a, 'b> {
-    agent: &'a Agent,
+/// A request to a route under `/agent`, with its query parameters parsed.
+pub struct AgentRequest<'a, 'b> {
+    agent: &'a Arc<Agent>,
     request: &'a mut Request<'b>,
     timeout: Option<Duration>,
     path: Option<String>,
@@ -61,11 +63,11 @@ pub struct Call<'a, 'b> {
 
 /// Serves `request` by `route`, which is one of the functions below.
 pub fn serve(
-    agent: &Agent,
+    agent: &Arc<Agent>,
     request: &mut Request<'_>,
-    route: fn(&mut Call) -> Result<Response>,
-) -> Outcome {
-    Ok(Call::new(agent, request)
+    route: fn(&mut AgentRequest) -> Result<Response>,
+) -> RouteResult {
+    Ok(AgentRequest::new(agent, request)
         .and_then(|mut call| route(&mut call))
         .unwrap_or_else(Response::from))
 }
@@ -90,19 +92,19 @@ impl From<Error> for Response {
     }
 }
 
-impl From<Refusal> for Error {
-    fn from(refusal: Refusal) -> Self {
-        let kind = if refusal.status == 503 {
+impl From<HttpError> for Error {
+    fn from(error: HttpError) -> Self {
+        let kind = if error.status == 503 {
             FaultKind::Unreachable
         } else {
             FaultKind::BadRequest
         };
-        Self::new(kind, refusal.message)
+        Self::new(kind, error.message)
     }
 }
 
-impl<'a, 'b> Call<'a, 'b> {
-    fn new(agent: &'a Agent, request: &'a mut Request<'b>) -> Result<Self> {
+impl<'a, 'b> AgentRequest<'a, 'b> {
+    fn new(agent: &'a Arc<Agent>, request: &'a mut Request<'b>) -> Result<Self> {
         let (mut timeout, mut path, mut mode) = (None, None, None);
         for (name, value) in form_urlencoded::parse(request.query.as_bytes()) {
             let wrong =
@@ -139,12 +141,12 @@ impl<'a, 'b> Call<'a, 'b> {
         })
     }
 
-    fn patience(&self) -> Duration {
+    fn timeout(&self) -> Duration {
         self.timeout.unwrap_or(CALL_TIMEOUT)
     }
 
     fn deadline(&self) -> Instant {
-        Instant::now() + self.patience()
+        Instant::now() + self.timeout()
     }
 
     fn path(&mut self) -> Result<String> {
@@ -166,17 +168,17 @@ impl<'a, 'b> Call<'a, 'b> {
         if !self
             .request
             .header("Upgrade")
-            .is_some_and(|wish| wish.eq_ignore_ascii_case(protocol))
+            .is_some_and(|wanted| wanted.eq_ignore_ascii_case(protocol))
         {
             return Err(Error::bad_request(format_args!(
                 "this route needs the header Upgrade: {protocol}"
             )));
         }
         // Taken first, so that nothing starts in the guest if there is no room for the stream.
-        let (mut client, from_client) = self.request.take_over()?;
+        let (mut client, from_client) = self.request.hijack()?;
         let (mut guest, from_guest) = match self.agent.open(command, self.deadline()) {
-            Ok((_, link)) => link.into_parts(),
-            Err(error) => return conclude(&client, error.into()),
+            Ok((_, connection)) => connection.into_parts(),
+            Err(error) => return respond_hijacked(&client, error.into()),
         };
         let head = format!(
             "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: {protocol}\r\n\r\n"
@@ -184,21 +186,21 @@ impl<'a, 'b> Call<'a, 'b> {
         client.write_all(&[head.as_bytes(), &from_guest].concat())?;
         guest.write_all(&from_client)?;
         protocol::relay(client, guest)?;
-        Ok(Response::DONE)
+        Ok(Response::NO_CONTENT)
     }
 }
 
-/// Answers on a connection that has been taken over.
-fn conclude(mut client: impl Write, response: Response) -> Result<Response> {
+/// Writes a response on a connection that has been hijacked from the server.
+fn respond_hijacked(mut client: impl Write, response: Response) -> Result<Response> {
     client.write_all(&response.encode(false))?;
-    Ok(Response::DONE)
+    Ok(Response::NO_CONTENT)
 }
 
-pub fn status(call: &mut Call) -> Result<Response> {
+pub fn status(call: &mut AgentRequest) -> Result<Response> {
     Ok(Response::json(&call.agent.status(call.deadline())))
 }
 
-pub fn exec(call: &mut Call) -> Result<Response> {
+pub fn exec(call: &mut AgentRequest) -> Result<Response> {
     let request = call.exec_request()?;
     let deadline = Instant::now() + call.timeout.unwrap_or(EXEC_TIMEOUT);
     let outcome = exec::run(call.agent, request, deadline, &|| {
@@ -207,7 +209,7 @@ pub fn exec(call: &mut Call) -> Result<Response> {
     Ok(Response::json(&outcome))
 }
 
-pub fn exec_stream(call: &mut Call) -> Result<Response> {
+pub fn exec_stream(call: &mut AgentRequest) -> Result<Response> {
     let request = call.exec_request()?;
     if request.stdin.is_some() {
         return Err(Error::bad_request("stdin: a stream's input goes in frames"));
@@ -215,21 +217,34 @@ pub fn exec_stream(call: &mut Call) -> Result<Response> {
     call.upgrade(EXEC_UPGRADE, &exec::stream_command(&request)?)
 }
 
-pub fn forward(call: &mut Call) -> Result<Response> {
+pub fn forward(call: &mut AgentRequest) -> Result<Response> {
     let target: ForwardTcp = call.body()?;
     call.upgrade(FORWARD_UPGRADE, &target)
 }
 
-pub fn read_file(call: &mut Call) -> Result<Response> {
-    let mut file = files::Download::start(call.agent, &call.path()?, call.patience())?;
+pub fn read_file(call: &mut AgentRequest) -> Result<Response> {
+    let file = files::Download::start(call.agent, &call.path()?, call.timeout())?;
+    send_body(call, file, "application/octet-stream")
+}
+
+pub fn read_archive(call: &mut AgentRequest) -> Result<Response> {
+    let archive = files::Download::start_archive(call.agent, &call.path()?, call.timeout())?;
+    send_body(call, archive, "application/x-tar")
+}
+
+fn send_body(
+    call: &mut AgentRequest,
+    mut file: files::Download,
+    content_type: &str,
+) -> Result<Response> {
     // A file that cannot be read at all gets an error status. Later the body can only break off.
     let mut piece = file.next_piece()?;
-    let (mut client, _) = call.request.take_over()?;
+    let (mut client, _) = call.request.hijack()?;
     let mode = file
         .mode
         .map(|mode| format!("{MODE_HEADER}: {mode:o}\r\n"))
         .unwrap_or_default();
-    let head = "HTTP/1.1 200 OK\r\nContent-Type: application/octet-stream\r\nConnection: close";
+    let head = format!("HTTP/1.1 200 OK\r\nContent-Type: {content_type}\r\nConnection: close");
     client.write_all(format!("{head}\r\nTransfer-Encoding: chunked\r\n{mode}\r\n").as_bytes())?;
     while let Some(bytes) = piece {
         chunked::write(&client, &bytes)?;
@@ -238,35 +253,52 @@ pub fn read_file(call: &mut Call) -> Result<Response> {
             .inspect_err(|error| log::warn!("a file from the guest broke off: {error}"))?;
     }
     chunked::write(&client, &[])?;
-    Ok(Response::DONE)
+    Ok(Response::NO_CONTENT)
 }
 
-pub fn write_file(call: &mut Call) -> Result<Response> {
-    let path = call.path()?;
-    let (length, wants_go_ahead) = (
+pub fn write_file(call: &mut AgentRequest) -> Result<Response> {
+    let (agent, path, mode, timeout) = (call.agent, call.path()?, call.mode, call.timeout());
+    receive_body(call, |body| {
+        files::upload(agent, &path, mode, body, timeout)
+    })
+}
+
+pub fn write_archive(call: &mut AgentRequest) -> Result<Response> {
+    let (agent, path, timeout) = (call.agent, call.path()?, call.timeout());
+    receive_body(call, |body| {
+        files::upload_archive(agent, &path, body, timeout)
+    })
+}
+
+/// Streams a body of any size to `upload`, and answers with the outcome.
+fn receive_body(
+    call: &mut AgentRequest,
+    upload: impl FnOnce(&mut dyn Read) -> Result<()>,
+) -> Result<Response> {
+    let (length, expects_continue) = (
         call.request.body_len(),
         call.request.header("Expect").is_some(),
     );
-    let (mut client, early) = call.request.take_over()?;
-    if wants_go_ahead {
+    let (mut client, early) = call.request.hijack()?;
+    if expects_continue {
         client.write_all(b"HTTP/1.1 100 Continue\r\n\r\n")?;
     }
     let source = BufReader::new(early.as_slice().chain(&client));
-    let body: Box<dyn Read> = match length {
-        Some(length) => Box::new(Exactly(source.take(length as u64))),
+    let mut body: Box<dyn Read> = match length {
+        Some(length) => Box::new(ExactLen(source.take(length as u64))),
         None => Box::new(chunked::Reader::new(source)),
     };
-    let written = files::upload(call.agent, &path, call.mode, body, call.patience());
-    conclude(
+    let written = upload(&mut body);
+    respond_hijacked(
         &client,
-        written.map_or_else(Response::from, |()| Response::DONE),
+        written.map_or_else(Response::from, |()| Response::NO_CONTENT),
     )
 }
 
 /// A body that must have the length that it announced.
-struct Exactly<R>(std::io::Take<R>);
+struct ExactLen<R>(std::io::Take<R>);
 
-impl<R: Read> Read for Exactly<R> {
+impl<R: Read> Read for ExactLen<R> {
     fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
         match self.0.read(buffer)? {
             0 if self.0.limit() > 0 && !buffer.is_empty() => {
@@ -278,10 +310,10 @@ impl<R: Read> Read for Exactly<R> {
 }
 
 /// Every topic that the agent answers.
-pub fn all_information(call: &mut Call) -> Result<Response> {
+pub fn all_information(call: &mut AgentRequest) -> Result<Response> {
     let (mut topics, deadline) = (Map::new(), call.deadline());
-    for (name, ask) in TOPICS {
-        match ask(call.agent, deadline) {
+    for (name, query) in TOPICS {
+        match query(call.agent, deadline) {
             Ok(answer) => drop(topics.insert(name.into(), answer)),
             Err(error) if matches!(error.kind, FaultKind::Unreachable | FaultKind::BadReply) => {
                 return Err(error);
@@ -292,7 +324,7 @@ pub fn all_information(call: &mut Call) -> Result<Response> {
     Ok(Response::json(&topics))
 }
 
-pub fn information(call: &mut Call) -> Result<Response> {
+pub fn information(call: &mut AgentRequest) -> Result<Response> {
     let wanted = call
         .request
         .path
@@ -300,16 +332,16 @@ pub fn information(call: &mut Call) -> Result<Response> {
         .rsplit('/')
         .next()
         .unwrap_or_default();
-    let Some((_, ask)) = TOPICS.iter().find(|(name, _)| *name == wanted) else {
+    let Some((_, query)) = TOPICS.iter().find(|(name, _)| *name == wanted) else {
         let names = TOPICS.map(|(name, _)| name).join(", ");
         return Err(Error::bad_request(format_args!(
             "the topic {wanted:?} is none of {names}"
         )));
     };
-    Ok(Response::json(&ask(call.agent, call.deadline())?))
+    Ok(Response::json(&query(call.agent, call.deadline())?))
 }
 
-pub fn set_time(call: &mut Call) -> Result<Response> {
+pub fn set_time(call: &mut AgentRequest) -> Result<Response> {
     let SetTime { time } = call.body()?;
     let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as i64;
     call.agent.call(
@@ -318,19 +350,57 @@ pub fn set_time(call: &mut Call) -> Result<Response> {
         },
         call.deadline(),
     )?;
-    Ok(Response::DONE)
+    Ok(Response::NO_CONTENT)
 }
 
-pub fn freeze(call: &mut Call) -> Result<Response> {
-    let count = match call.body::<FreezeRequest>()?.state {
-        FreezeState::Frozen => call.agent.call(&command::Freeze {}, call.deadline())?,
-        FreezeState::Thawed => call.agent.call(&command::Thaw {}, call.deadline())?,
+pub fn freeze(call: &mut AgentRequest) -> Result<Response> {
+    let request: FreezeRequest = call.body()?;
+    let thaw_after = request
+        .thaw_after_ms
+        .map(|time| Duration::from_millis(time.min(MAX_TIMEOUT_MS)));
+    let count = match request.state {
+        FreezeState::Frozen => call.agent.freeze(thaw_after, call.deadline())?,
+        FreezeState::Thawed => call.agent.thaw(call.deadline())?,
     };
     Ok(Response::json(&json!({ "count": count })))
 }
 
-pub fn set_network(call: &mut Call) -> Result<Response> {
+pub fn freeze_status(call: &mut AgentRequest) -> Result<Response> {
+    let state = call
+        .agent
+        .call(&command::FreezeStatus {}, call.deadline())?;
+    Ok(Response::json(&FreezeStatus { state }))
+}
+
+pub fn set_credentials(call: &mut AgentRequest) -> Result<Response> {
+    let credentials: UserCredentials = call.body()?;
+    if let Some(keys) = credentials.ssh_keys {
+        let command = command::AddAuthorizedKeys {
+            username: credentials.user.clone(),
+            keys,
+            reset: true,
+        };
+        call.agent.call(&command, call.deadline())?;
+    }
+    if let Some(password) = credentials.password {
+        let command = command::SetUserPassword {
+            username: credentials.user,
+            password: Base64(password.into_bytes()),
+            crypted: false,
+        };
+        call.agent.call(&command, call.deadline())?;
+    }
+    Ok(Response::NO_CONTENT)
+}
+
+pub fn mount_share(call: &mut AgentRequest) -> Result<Response> {
+    let mount: command::MountShare = call.body()?;
+    call.agent.call(&mount, call.deadline())?;
+    Ok(Response::NO_CONTENT)
+}
+
+pub fn set_network(call: &mut AgentRequest) -> Result<Response> {
     let settings: NetworkSettings = call.body()?;
     call.agent.call(&settings, call.deadline())?;
-    Ok(Response::DONE)
+    Ok(Response::NO_CONTENT)
 }

@@ -30,7 +30,7 @@ struct Scripted {
 }
 
 impl Guest for Scripted {
-    fn obstacle(&self) -> Option<&'static str> {
+    fn unavailable_reason(&self) -> Option<&'static str> {
         None
     }
 
@@ -85,8 +85,8 @@ fn agent(
     })
 }
 
-fn within(patience: Duration) -> Instant {
-    Instant::now() + patience
+fn within(timeout: Duration) -> Instant {
+    Instant::now() + timeout
 }
 
 #[test]

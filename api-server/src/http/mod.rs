@@ -3,12 +3,8 @@
 mod request;
 mod response;
 mod server;
+mod table;
 
 pub use request::Request;
-pub use response::{Outcome, Refusal, Response};
-pub use server::Server;
-
-/// Answers requests. Each connection has a thread, so it may block.
-pub trait Service: Send + Sync + 'static {
-    fn respond(self: &std::sync::Arc<Self>, request: &mut Request<'_>) -> Outcome;
-}
+pub use response::{HttpError, Response, RouteResult};
+pub use server::{Server, Service};

@@ -1,11 +1,14 @@
-//! Answers.
+//! Responses, and the errors that become responses.
 
 use std::fmt::Display;
 
 use serde::Serialize;
+use spec::ErrorKind;
 
-pub type Outcome = Result<Response, Refusal>;
+/// What a route returns.
+pub type RouteResult = Result<Response, HttpError>;
 
+/// A response whose whole body is in memory.
 pub struct Response {
     status: u16,
     content_type: &'static str,
@@ -13,8 +16,8 @@ pub struct Response {
 }
 
 impl Response {
-    /// No content. It is also what a route returns after it has taken the connection over.
-    pub const DONE: Self = Self {
+    /// A route also returns this after it has hijacked the connection.
+    pub const NO_CONTENT: Self = Self {
         status: 204,
         content_type: "",
         body: Vec::new(),
@@ -49,6 +52,7 @@ impl Response {
             200 => "OK",
             204 => "No Content",
             400 => "Bad Request",
+            409 => "Conflict",
             413 => "Payload Too Large",
             503 => "Service Unavailable",
             _ => "",
@@ -66,32 +70,43 @@ impl Response {
     }
 }
 
-/// Any error becomes one, with status 400 as in Firecracker.
-pub struct Refusal {
+/// A failed request. Any error converts to one, with status 400 as in Firecracker.
+pub struct HttpError {
     pub status: u16,
+    pub kind: ErrorKind,
     pub message: String,
 }
 
-impl Refusal {
+impl HttpError {
+    /// Status 503 means that the server is busy, and any other that the request is invalid.
     pub fn new(status: u16, message: impl Display) -> Self {
         Self {
             status,
+            kind: match status {
+                503 => ErrorKind::Busy,
+                _ => ErrorKind::Invalid,
+            },
             message: message.to_string(),
         }
     }
-}
 
-impl<E: std::error::Error> From<E> for Refusal {
-    fn from(error: E) -> Self {
-        Self::new(400, error)
+    pub fn with_kind(self, kind: ErrorKind) -> Self {
+        Self { kind, ..self }
     }
 }
 
-impl From<Refusal> for Response {
-    fn from(Refusal { status, message }: Refusal) -> Self {
-        Self::json(&spec::Fault {
-            fault_message: message,
+impl<E: std::error::Error + 'static> From<E> for HttpError {
+    fn from(error: E) -> Self {
+        Self::new(400, &error).with_kind(vmm::kind_of(&error))
+    }
+}
+
+impl From<HttpError> for Response {
+    fn from(error: HttpError) -> Self {
+        Self::json(&spec::ErrorResponse {
+            fault_message: error.message,
+            kind: error.kind,
         })
-        .with_status(status)
+        .with_status(error.status)
     }
 }

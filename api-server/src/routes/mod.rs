@@ -1,28 +1,45 @@
 //! The API's routes. `resources/openapi.yaml` describes them.
 
 mod configure;
+mod hotplug;
+mod jobs;
+mod migration;
 mod observe;
 mod operate;
 mod outputs;
 
 use std::sync::{Arc, Mutex, Once};
 
-use spec::VmConfig;
+use spec::{Drive, ErrorKind, Filesystem, NetworkInterface, Pmem, VmConfig};
 use vmm::{Control, Handle};
 
 use crate::agent::{Agent, routes as agent};
 use crate::args::Args;
-use crate::http::{Outcome, Refusal, Request, Response, Service};
+use crate::http::{HttpError, Request, Response, RouteResult, Service};
 use crate::metrics::JsonLines;
 
-type Handler = fn(&Arc<Api>, &mut Request<'_>) -> Outcome;
+/// Answers one route.
+type Handler = fn(&Arc<Api>, &mut Request<'_>) -> RouteResult;
 
-/// A step in braces matches any one step.
+/// The head of an answer that is a stream of JSON lines, one in each chunk.
+const STREAM_HEAD: &str = "HTTP/1.1 200 OK\r\nContent-Type: application/x-ndjson\r\n\
+    Connection: close\r\nTransfer-Encoding: chunked\r\n\r\n";
+
+/// The method, path and handler of each route. A path segment in braces matches any one segment.
 const ROUTES: &[(&str, &str, Handler)] = &[
     ("GET", "/", observe::instance),
-    ("PUT", "/actions", operate::act),
+    ("PUT", "/actions", operate::action),
     ("GET", "/agent", |api, request| {
         agent::serve(&api.agent, request, agent::status)
+    }),
+    ("GET", "/agent/archive", |api, request| {
+        agent::serve(&api.agent, request, agent::read_archive)
+    }),
+    ("PUT", "/agent/archive", |api, request| {
+        agent::serve(&api.agent, request, agent::write_archive)
+    }),
+    ("PUT", "/agent/credentials", |api, request| {
+        agent::serve(&api.agent, request, agent::set_credentials)
     }),
     ("PUT", "/agent/exec", |api, request| {
         agent::serve(&api.agent, request, agent::exec)
@@ -36,9 +53,10 @@ const ROUTES: &[(&str, &str, Handler)] = &[
     ("PUT", "/agent/files", |api, request| {
         agent::serve(&api.agent, request, agent::write_file)
     }),
-    ("PUT", "/agent/filesystems", |api, request| {
-        agent::serve(&api.agent, request, agent::freeze)
+    ("GET", "/agent/filesystems", |api, request| {
+        agent::serve(&api.agent, request, agent::freeze_status)
     }),
+    ("PUT", "/agent/filesystems", migration::freeze),
     ("PUT", "/agent/forward", |api, request| {
         agent::serve(&api.agent, request, agent::forward)
     }),
@@ -48,6 +66,9 @@ const ROUTES: &[(&str, &str, Handler)] = &[
     ("GET", "/agent/info/{topic}", |api, request| {
         agent::serve(&api.agent, request, agent::information)
     }),
+    ("PUT", "/agent/mounts", |api, request| {
+        agent::serve(&api.agent, request, agent::mount_share)
+    }),
     ("PUT", "/agent/network", |api, request| {
         agent::serve(&api.agent, request, agent::set_network)
     }),
@@ -56,12 +77,12 @@ const ROUTES: &[(&str, &str, Handler)] = &[
     }),
     ("GET", "/balloon", observe::balloon),
     ("PUT", "/balloon", |api, request| {
-        api.set(request, |config| &mut config.balloon)
+        api.set_section(request, |config| &mut config.balloon)
     }),
     ("PATCH", "/balloon", operate::resize_balloon),
-    ("PATCH", "/balloon/hinting/start", no_hinting),
-    ("GET", "/balloon/hinting/status", no_hinting),
-    ("PATCH", "/balloon/hinting/stop", no_hinting),
+    ("PATCH", "/balloon/hinting/start", refuse_hinting),
+    ("GET", "/balloon/hinting/status", refuse_hinting),
+    ("PATCH", "/balloon/hinting/stop", refuse_hinting),
     ("GET", "/balloon/statistics", |api, _| {
         api.query(Control::balloon_statistics)
     }),
@@ -71,35 +92,57 @@ const ROUTES: &[(&str, &str, Handler)] = &[
         operate::set_balloon_interval,
     ),
     ("PUT", "/boot-source", |api, request| {
-        api.set(request, |config| &mut config.boot_source)
+        api.set_section(request, |config| &mut config.boot_source)
     }),
     ("PUT", "/console", |api, request| {
-        api.set(request, |config| &mut config.console)
+        api.set_section(request, |config| &mut config.console)
     }),
     ("PUT", "/cpu-config", configure::cpu_config),
     ("PUT", "/descriptors", configure::descriptors),
-    ("PUT", "/drives/{drive_id}", configure::drive),
+    ("DELETE", "/descriptors", configure::close_descriptors),
+    ("PUT", "/display", |api, request| {
+        api.set_section(request, |config| &mut config.display)
+    }),
+    ("GET", "/display/screenshot", observe::screenshot),
+    ("PUT", "/drives/{drive_id}", hotplug::put::<Drive>),
+    ("DELETE", "/drives/{drive_id}", hotplug::delete::<Drive>),
     ("PATCH", "/drives/{drive_id}", operate::update_drive),
+    ("PUT", "/drives/{drive_id}/medium", operate::change_medium),
     ("PUT", "/entropy", |api, request| {
-        api.set(request, |config| &mut config.entropy)
+        api.set_section(request, |config| &mut config.entropy)
     }),
     ("GET", "/events", observe::events),
+    ("PUT", "/filesystems/{fs_id}", hotplug::put::<Filesystem>),
+    (
+        "DELETE",
+        "/filesystems/{fs_id}",
+        hotplug::delete::<Filesystem>,
+    ),
     ("GET", "/health", observe::health),
     ("GET", "/hotplug/memory", |api, _| {
         api.query(Control::memory_hotplug_status)
     }),
     ("PUT", "/hotplug/memory", |api, request| {
-        api.set(request, |config| &mut config.memory_hotplug)
+        api.set_section(request, |config| &mut config.memory_hotplug)
     }),
     ("PATCH", "/hotplug/memory", operate::resize_memory),
+    ("GET", "/jobs", |api, _| {
+        api.query(|control| Ok(control.jobs()))
+    }),
+    ("DELETE", "/jobs/{job_id}", jobs::cancel),
     ("PUT", "/logger", outputs::logger),
     ("GET", "/machine-config", |api, _| {
         Ok(Response::json(&api.vm.config().machine))
     }),
     ("PUT", "/machine-config", configure::machine),
-    ("PATCH", "/machine-config", configure::update_machine),
+    ("PATCH", "/machine-config", hotplug::update_machine),
     ("GET", "/metrics", observe::metrics),
     ("PUT", "/metrics", outputs::metrics),
+    ("GET", "/migration", migration::status),
+    ("DELETE", "/migration", migration::cancel),
+    ("PUT", "/migration/receive", migration::receive),
+    ("PUT", "/migration/rollback", migration::roll_back),
+    ("PUT", "/migration/send", migration::send),
     ("GET", "/mmds", observe::metadata),
     ("PUT", "/mmds", |api, request| {
         operate::edit_metadata(api, request, vmm::MmdsStore::put)
@@ -108,47 +151,66 @@ const ROUTES: &[(&str, &str, Handler)] = &[
         operate::edit_metadata(api, request, vmm::MmdsStore::patch)
     }),
     ("PUT", "/mmds/config", |api, request| {
-        api.set(request, |config| &mut config.mmds_config)
+        api.set_section(request, |config| &mut config.mmds_config)
     }),
     (
         "PUT",
         "/network-interfaces/{iface_id}",
-        configure::interface,
+        hotplug::put::<NetworkInterface>,
+    ),
+    (
+        "DELETE",
+        "/network-interfaces/{iface_id}",
+        hotplug::delete::<NetworkInterface>,
     ),
     (
         "PATCH",
         "/network-interfaces/{iface_id}",
         operate::update_interface,
     ),
-    ("PUT", "/pmem/{id}", configure::pmem),
+    ("PUT", "/pmem/{id}", hotplug::put::<Pmem>),
+    ("DELETE", "/pmem/{id}", hotplug::delete::<Pmem>),
     ("PATCH", "/pmem/{id}", operate::update_pmem),
     ("PUT", "/serial", |api, request| {
-        api.set(request, |config| &mut config.serial)
+        api.set_section(request, |config| &mut config.serial)
     }),
-    ("PUT", "/snapshot/create", operate::create_snapshot),
+    ("GET", "/snapshot/blockers", |api, _| {
+        api.query(Control::snapshot_blockers)
+    }),
+    ("PUT", "/snapshot/create", jobs::create_snapshot),
+    ("PUT", "/snapshot/live", jobs::create_live_snapshot),
     ("PUT", "/snapshot/load", operate::load_snapshot),
     ("GET", "/version", observe::version),
     ("PATCH", "/vm", operate::set_state),
     ("GET", "/vm/config", |api, _| {
         Ok(Response::json(&*api.vm.config()))
     }),
-    ("PUT", "/vm/config", configure::whole),
+    ("PUT", "/vm/config", configure::vm_config),
+    ("GET", "/vm/hold", |api, _| api.query(Control::hold_status)),
+    ("PUT", "/vm/hold", jobs::hold),
     ("PUT", "/vsock", |api, request| {
-        api.set(request, |config| &mut config.vsock)
+        api.set_section(request, |config| &mut config.vsock)
+    }),
+    ("PUT", "/watchdog", |api, request| {
+        api.set_section(request, |config| &mut config.watchdog)
     }),
 ];
 
-fn no_hinting(_: &Arc<Api>, _: &mut Request<'_>) -> Outcome {
-    Err(Refusal::new(
+fn refuse_hinting(_: &Arc<Api>, _: &mut Request<'_>) -> RouteResult {
+    Err(HttpError::new(
         400,
         "free page hinting is not supported; use free_page_reporting",
-    ))
+    )
+    .with_kind(ErrorKind::Unsupported))
 }
 
+/// What the handlers share: the way to the VM, the client of its agent, and the process's own
+/// settings.
 pub struct Api {
     pub vm: Handle,
     pub agent: Arc<Agent>,
     id: String,
+    /// Whether `GET /` reports the name and version of Firecracker, for clients that check them.
     as_firecracker: bool,
     /// How long the process took to start, for the JSON metrics.
     start_up: serde_json::Value,
@@ -169,21 +231,32 @@ impl Api {
         }
     }
 
+    /// The VM's metrics, in Prometheus's text format.
+    pub fn prometheus_metrics(&self) -> String {
+        crate::metrics::prometheus(&self.id, &self.vm)
+    }
+
+    /// Runs a command that changes the VM, and answers 204. It waits for any job, and a hold
+    /// refuses it.
     fn command(
         &self,
-        job: impl FnOnce(&mut Control) -> vmm::Result<()> + Send + 'static,
-    ) -> Outcome {
-        Ok(self.vm.call(job).map(|()| Response::DONE)?)
+        command: impl FnOnce(&mut Control) -> vmm::Result<()> + Send + 'static,
+    ) -> RouteResult {
+        Ok(self.vm.call(command).map(|()| Response::NO_CONTENT)?)
     }
 
+    /// Reads something on the control thread, and answers with it as JSON.
     fn query<T: serde::Serialize + Send + 'static>(
         &self,
-        job: fn(&Control) -> vmm::Result<T>,
-    ) -> Outcome {
-        Ok(Response::json(&self.vm.call(move |control| job(control))?))
+        command: fn(&Control) -> vmm::Result<T>,
+    ) -> RouteResult {
+        Ok(Response::json(
+            &self.vm.query(move |control| command(control))?,
+        ))
     }
 
-    fn configure(&self, change: impl FnOnce(&mut VmConfig) + Send + 'static) -> Outcome {
+    /// Changes the configuration of a VM that has not started.
+    fn configure(&self, change: impl FnOnce(&mut VmConfig) + Send + 'static) -> RouteResult {
         self.command(|control| {
             control.configure(|config| {
                 change(config);
@@ -192,33 +265,36 @@ impl Api {
         })
     }
 
-    /// Makes the body one piece of the configuration.
-    fn set<T>(
+    /// Makes the body one section of the configuration, such as its balloon.
+    fn set_section<T>(
         &self,
         request: &mut Request<'_>,
-        piece: fn(&mut VmConfig) -> &mut Option<T>,
-    ) -> Outcome
+        section: fn(&mut VmConfig) -> &mut Option<T>,
+    ) -> RouteResult
     where
         T: serde::de::DeserializeOwned + Send + 'static,
     {
         let value = request.json()?;
-        self.configure(move |config| *piece(config) = Some(value))
+        self.configure(move |config| *section(config) = Some(value))
     }
 }
 
-fn steps(path: &str) -> impl Iterator<Item = &str> {
-    path.split('/').filter(|step| !step.is_empty())
+fn path_segments(path: &str) -> impl Iterator<Item = &str> {
+    path.split('/').filter(|segment| !segment.is_empty())
 }
 
-/// Reads a body whose id must be the last step of the path.
-fn addressed<T: serde::de::DeserializeOwned>(
+/// Reads the body, and checks that the id in it is the one at the end of the path.
+fn body_matching_path_id<T: serde::de::DeserializeOwned>(
     request: &mut Request<'_>,
     id: fn(&T) -> &String,
-) -> Result<T, Refusal> {
+) -> Result<T, HttpError> {
     let body = request.json()?;
-    let (in_path, in_body) = (steps(&request.path).last().unwrap_or_default(), id(&body));
+    let (in_path, in_body) = (
+        path_segments(&request.path).last().unwrap_or_default(),
+        id(&body),
+    );
     if in_path != in_body {
-        return Err(Refusal::new(
+        return Err(HttpError::new(
             400,
             format_args!("the id is {in_path:?} in the path, but {in_body:?} in the body"),
         ));
@@ -227,29 +303,25 @@ fn addressed<T: serde::de::DeserializeOwned>(
 }
 
 impl Service for Api {
-    fn respond(self: &Arc<Self>, request: &mut Request<'_>) -> Outcome {
+    fn respond(self: &Arc<Self>, request: &mut Request<'_>) -> RouteResult {
         let Request { method, path, .. } = &*request;
         log::debug!("{method} {path}");
-        let hint = if method == "DELETE" {
-            " (unplugging devices is not supported)"
-        } else {
-            ""
-        };
-        let fits = |pattern: &str| {
-            steps(pattern).count() == steps(path).count()
-                && steps(pattern)
-                    .zip(steps(path))
-                    .all(|(wanted, step)| wanted.starts_with('{') || wanted == step)
+        let matches_path = |pattern: &str| {
+            path_segments(pattern).count() == path_segments(path).count()
+                && path_segments(pattern)
+                    .zip(path_segments(path))
+                    .all(|(expected, segment)| expected.starts_with('{') || expected == segment)
         };
         match ROUTES
             .iter()
-            .find(|(verb, pattern, _)| verb == method && fits(pattern))
+            .find(|(route_method, pattern, _)| route_method == method && matches_path(pattern))
         {
             Some((_, _, handler)) => handler(self, request),
-            None => Err(Refusal::new(
+            None => Err(HttpError::new(
                 400,
-                format_args!("Invalid request method and/or path: {method} {path}{hint}"),
-            )),
+                format_args!("Invalid request method and/or path: {method} {path}"),
+            )
+            .with_kind(ErrorKind::NotFound)),
         }
     }
 }
@@ -258,7 +330,7 @@ impl Service for Api {
 mod tests {
     use super::ROUTES;
 
-    /// The end-to-end tests check the other way round.
+    /// The end-to-end tests check the converse: that every documented route exists.
     #[test]
     fn every_route_is_in_the_openapi_document() {
         let document = include_str!("../../../resources/openapi.yaml");

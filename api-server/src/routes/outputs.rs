@@ -11,24 +11,26 @@ use vmm::{Control, Result, lock};
 
 use super::Api;
 use crate::args::Args;
-use crate::http::{Outcome, Request};
+use crate::http::{Request, RouteResult};
 use crate::logger;
 use crate::metrics::JsonLines;
 
-const METRICS_PERIOD: Duration = Duration::from_secs(60);
+const METRICS_INTERVAL: Duration = Duration::from_secs(60);
 
-pub fn logger(api: &Arc<Api>, request: &mut Request<'_>) -> Outcome {
-    let (config, shared) = (request.json()?, api.clone());
-    api.command(move |control| shared.apply_logger(control, &config))
+pub fn logger(api: &Arc<Api>, request: &mut Request<'_>) -> RouteResult {
+    let (config, server) = (request.json()?, api.clone());
+    api.command(move |control| server.apply_logger(control, &config))
 }
 
-pub fn metrics(api: &Arc<Api>, request: &mut Request<'_>) -> Outcome {
-    let (config, shared) = (request.json()?, api.clone());
-    let outcome = api.command(move |control| shared.apply_metrics(control, &config));
+pub fn metrics(api: &Arc<Api>, request: &mut Request<'_>) -> RouteResult {
+    let (config, server) = (request.json()?, api.clone());
+    let result = api.command(move |control| server.apply_metrics(control, &config));
     api.flush_metrics_regularly();
-    outcome
+    result
 }
 
+/// How long the process took to start, as Firecracker's metrics report it. It is empty unless the
+/// jailer passed its start time.
 pub fn start_up_times(args: &Args) -> serde_json::Value {
     let Some(start) = args.start_time_us else {
         return serde_json::json!({});
@@ -55,20 +57,23 @@ fn open_log(control: &mut Control, config: &LoggerConfig) -> Result<Option<File>
 }
 
 impl Api {
-    /// Unlike the rest of the configuration, it can be changed at any time.
+    /// Sets up the log. Unlike the rest of the configuration, it can be changed at any time.
     pub fn apply_logger(&self, control: &mut Control, config: &LoggerConfig) -> Result<()> {
         open_log(control, config).map(|file| logger::configure(config, file))
     }
 
+    /// Sets where the JSON metrics go. Like the rest of the configuration, that is fixed once the
+    /// VM has started.
     pub fn apply_metrics(&self, control: &mut Control, config: &MetricsConfig) -> Result<()> {
-        let whole = VmConfig {
+        let vm_config = VmConfig {
             metrics: Some(config.clone()),
             ..VmConfig::clone(&self.vm.config())
         };
-        self.replace_config(control, whole)
+        self.replace_config(control, vm_config)
     }
 
-    /// The outputs take effect only if all the rest is accepted.
+    /// Replaces the VM's configuration. Its log and metrics settings take effect only if all the
+    /// rest is accepted.
     pub fn replace_config(&self, control: &mut Control, mut config: VmConfig) -> Result<()> {
         let (log_config, metrics) = (
             config.logger.take().unwrap_or_default(),
@@ -91,13 +96,17 @@ impl Api {
         Ok(())
     }
 
+    /// Writes one line of JSON metrics, if they are configured.
     pub fn flush_metrics(&self) {
         lock(&self.metrics)
             .iter_mut()
             .for_each(|lines| lines.flush(&self.vm.metrics()));
     }
 
-    /// Starts the thread that does so, if there is a place for them. Only API threads may call it.
+    /// Starts the thread that writes the JSON metrics each minute, if they are configured and it is
+    /// not running yet.
+    ///
+    /// Only an API thread may call this, since the new thread inherits its caller's seccomp filter.
     pub fn flush_metrics_regularly(self: &Arc<Self>) {
         if lock(&self.metrics).is_none() {
             return;
@@ -105,7 +114,7 @@ impl Api {
         self.metrics_thread.call_once(|| {
             let api = self.clone();
             let flush = move || loop {
-                thread::sleep(METRICS_PERIOD);
+                thread::sleep(METRICS_INTERVAL);
                 api.flush_metrics();
             };
             if let Err(error) = thread::Builder::new()

@@ -4,30 +4,41 @@ use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
 use std::ops::Range;
 use std::os::unix::fs::FileTypeExt;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Mutex, RwLock};
 
 use rustix::fs::{AtFlags, FallocateFlags, OFlags, StatxFlags};
 use rustix::io::Errno;
 
-use super::{Disk, fill_with_zeroes};
+use super::{Disk, WriteLog, check_growth, fill_with_zeroes};
 use crate::Buffers;
 
 const BOUNCE_LEN: u64 = 256 << 10;
 
+/// An open file or block device, with the alignment rules of direct I/O hidden from its callers.
 pub struct HostFile {
     file: File,
-    size: u64,
+    writable: bool,
+    /// As it was last measured.
+    size: AtomicU64,
     /// What direct I/O needs of offsets, lengths and addresses; 1 without it.
     alignment: u64,
-    /// Held exclusively while a write reads and rewrites its neighbours in a block.
-    neighbours: RwLock<()>,
-    /// Linux drops the pages that it failed to write, so a later success would be a lie.
-    /// It tells only one of several callers, so they take turns.
+    /// It is on a tmpfs, which has no disk to wait for.
+    is_in_memory: bool,
+    /// Whether a read can ask the file system not to wait, as far as is known.
+    supports_nowait: AtomicBool,
+    /// Held exclusively by a write that covers only part of a block, and so has to read the rest of
+    /// the block and write it back.
+    partial_block_lock: RwLock<()>,
+    /// Linux drops the pages that it failed to write, so no later flush may report success. It
+    /// reports the failure to only one of several callers, so flushes run one at a time.
     flush_failed: Mutex<bool>,
+    pub write_log: WriteLog,
 }
 
 impl HostFile {
-    pub(super) fn new(mut file: File, direct: bool) -> io::Result<Self> {
+    /// With `direct`, it bypasses the page cache, and so does every duplicate of `file`.
+    pub fn new(mut file: File, writable: bool, direct: bool) -> io::Result<Self> {
         let kind = file.metadata()?.file_type();
         if !kind.is_file() && !kind.is_block_device() {
             return Err(io::Error::other(
@@ -39,23 +50,38 @@ impl HostFile {
         rustix::fs::fcntl_setfl(&file, flags)
             .map_err(|_| io::Error::other("its file system has no direct I/O"))?;
         Ok(Self {
-            size: file.seek(SeekFrom::End(0))?,
+            writable,
+            size: file.seek(SeekFrom::End(0))?.into(),
             alignment: if direct { direct_alignment(&file) } else { 1 },
+            // A block device's node is on a tmpfs too.
+            is_in_memory: kind.is_file() && rustix::fs::fstatfs(&file)?.f_type == libc::TMPFS_MAGIC,
+            supports_nowait: (!direct).into(),
             file,
-            neighbours: RwLock::default(),
+            partial_block_lock: RwLock::default(),
             flush_failed: false.into(),
+            write_log: WriteLog::default(),
         })
     }
 
-    pub(super) fn into_raw_disk(self, writable: bool) -> io::Result<Self> {
-        if writable && !self.size.is_multiple_of(self.alignment) {
+    pub(super) fn into_raw_disk(self) -> io::Result<Self> {
+        self.check_alignment(self.size())?;
+        Ok(self)
+    }
+
+    /// Direct I/O could not write the last bytes of a disk that ends within a block.
+    fn check_alignment(&self, size: u64) -> io::Result<()> {
+        if self.writable && !size.is_multiple_of(self.alignment) {
             let need = format!(
                 "direct I/O needs its size to be a multiple of {}",
                 self.alignment
             );
-            return Err(io::Error::other(need));
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, need));
         }
-        Ok(self)
+        Ok(())
+    }
+
+    pub fn is_writable(&self) -> bool {
+        self.writable
     }
 
     pub fn file(&self) -> &File {
@@ -64,6 +90,10 @@ impl HostFile {
 
     pub fn is_direct(&self) -> bool {
         self.alignment > 1
+    }
+
+    pub fn is_in_memory(&self) -> bool {
+        self.is_in_memory
     }
 
     /// Whether the request can go to `file` as it is.
@@ -96,10 +126,11 @@ impl HostFile {
     fn write_fully(&self, offset: u64, source: &Buffers<'_>) -> io::Result<()> {
         let mut done = 0;
         while done < source.len() {
-            match source
-                .slice(done..source.len())
-                .write_to(&self.file, Some(offset + done as u64))?
-            {
+            let (rest, position) = (source.slice(done..source.len()), offset + done as u64);
+            let written = rest.write_to(&self.file, Some(position));
+            // Even a write that failed may have changed some of the file.
+            self.write_log.record(position, rest.len() as u64);
+            match written? {
                 0 => return Err(io::ErrorKind::WriteZero.into()),
                 written => done += written,
             }
@@ -138,8 +169,12 @@ impl HostFile {
 
     /// Returns whether the file system or device could do it.
     fn fallocate(&self, mode: FallocateFlags, offset: u64, len: u64) -> io::Result<bool> {
-        let _alone = self.has_large_blocks().then(|| self.neighbours.write());
-        match rustix::fs::fallocate(&self.file, mode | FallocateFlags::KEEP_SIZE, offset, len) {
+        let _alone = self
+            .has_large_blocks()
+            .then(|| self.partial_block_lock.write());
+        let done = rustix::fs::fallocate(&self.file, mode | FallocateFlags::KEEP_SIZE, offset, len);
+        self.write_log.record(offset, len);
+        match done {
             Ok(()) => Ok(true),
             Err(Errno::OPNOTSUPP | Errno::INVAL) => Ok(false),
             Err(error) => Err(error.into()),
@@ -158,7 +193,7 @@ fn direct_alignment(file: &File) -> u64 {
 
 impl Disk for HostFile {
     fn size(&self) -> u64 {
-        self.size
+        self.size.load(Ordering::Acquire)
     }
 
     fn read(&self, offset: u64, target: &Buffers<'_>) -> io::Result<()> {
@@ -172,12 +207,29 @@ impl Disk for HostFile {
         })
     }
 
+    fn read_cached(&self, offset: u64, target: &Buffers<'_>) -> bool {
+        if self.is_in_memory {
+            return self.read(offset, target).is_ok();
+        }
+        if !self.supports_nowait.load(Ordering::Relaxed) {
+            return false;
+        }
+        let read = target.fill_from(&self.file, Some(offset), libc::RWF_NOWAIT);
+        if read
+            .as_ref()
+            .is_err_and(|error| error.kind() == io::ErrorKind::Unsupported)
+        {
+            self.supports_nowait.store(false, Ordering::Relaxed);
+        }
+        read.is_ok_and(|read| read == target.len())
+    }
+
     fn write(&self, offset: u64, source: &Buffers<'_>) -> io::Result<()> {
         if self.accepts(offset, source) {
-            let _shared = self.is_direct().then(|| self.neighbours.read());
+            let _shared = self.is_direct().then(|| self.partial_block_lock.read());
             return self.write_fully(offset, source);
         }
-        let _alone = self.neighbours.write();
+        let _alone = self.partial_block_lock.write();
         self.bounce(offset, source.len(), |start, span, wanted, position| {
             if wanted.len() < span.len() {
                 self.read_fully(start, &(&mut *span).into())?;
@@ -213,6 +265,36 @@ impl Disk for HostFile {
         } else {
             fill_with_zeroes(self, offset, len)
         }
+    }
+
+    fn grow(&self, size: Option<u64>) -> io::Result<u64> {
+        // Of two callers at once, the one with the smaller size would cut the file short.
+        let _alone = self.partial_block_lock.write();
+        let (known, mut measured) = (self.size(), (&self.file).seek(SeekFrom::End(0))?);
+        if measured < known {
+            return Err(io::Error::other(format!(
+                "it has shrunk from {known} bytes to {measured}"
+            )));
+        }
+        if let Some(size) = size.filter(|size| !(known..=measured).contains(size)) {
+            check_growth(known, size, self.writable)?;
+            self.check_alignment(size)?;
+            if !self.file.metadata()?.is_file() {
+                let problem =
+                    format!("it is a block device of {measured} bytes; grow the device first");
+                return Err(io::Error::new(io::ErrorKind::InvalidInput, problem));
+            }
+            self.file.set_len(size)?;
+            self.flush()?;
+            measured = size;
+        }
+        self.check_alignment(measured)?;
+        self.size.store(measured, Ordering::Release);
+        Ok(measured)
+    }
+
+    fn files(&self) -> Vec<&HostFile> {
+        vec![self]
     }
 
     fn as_raw(&self) -> Option<&HostFile> {

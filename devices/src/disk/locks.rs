@@ -15,15 +15,23 @@ const READ: i64 = 0;
 const WRITE: i64 = 1;
 const RESIZE: i64 = 3;
 
-const PATIENCE: Duration = Duration::from_secs(2);
+const ACQUIRE_TIMEOUT: Duration = Duration::from_secs(2);
 
-struct Claim {
+/// Whether another VM or program has locked the image. Another host's locks show only on a file
+/// system that shares them, and never on a block device.
+pub fn is_in_use(file: &File) -> io::Result<bool> {
+    is_byte_locked_by_another(file, USES + READ)
+}
+
+/// One file of a chain, and whether it is locked for writing or only for reading.
+struct FileLock {
     name: String,
     file: File,
     writable: bool,
+    is_shareable: bool,
 }
 
-impl Claim {
+impl FileLock {
     /// Pairs of a byte to lock, and the byte that would contradict it.
     fn bytes(&self) -> impl Iterator<Item = (i64, i64)> {
         let used: &[i64] = if self.writable {
@@ -32,38 +40,65 @@ impl Claim {
             &[READ]
         };
         let uses = used.iter().map(|right| (USES + right, FORBIDS + right));
-        uses.chain([WRITE, RESIZE].map(|right| (FORBIDS + right, USES + right)))
+        let forbidden: &[i64] = if self.is_shareable {
+            &[]
+        } else {
+            &[WRITE, RESIZE]
+        };
+        uses.chain(
+            forbidden
+                .iter()
+                .map(|right| (FORBIDS + right, USES + right)),
+        )
     }
 
-    /// Locking before looking means that of two rivals, at least one sees the other.
+    /// It locks first and checks afterwards. So of two programs that start at once, at least one
+    /// sees the other.
     fn take(&self) -> io::Result<()> {
         self.bytes()
             .try_for_each(|(own, _)| set_byte_lock(&self.file, own, true))?;
-        for (_, contrary) in self.bytes() {
-            if is_byte_locked_by_another(&self.file, contrary)? {
+        for (_, conflicting) in self.bytes() {
+            if is_byte_locked_by_another(&self.file, conflicting)? {
                 let how = if self.writable { "using" } else { "writing" };
-                return Err(io::Error::other(format!(
-                    "another VM, drive or program is {how} it"
-                )));
+                return Err(io::Error::new(
+                    io::ErrorKind::ResourceBusy,
+                    format!("another VM, drive or program is {how} it"),
+                ));
             }
         }
         Ok(())
     }
 }
 
+/// The locks of all files of one backing chain. They are taken and released together.
 #[derive(Default)]
 pub struct Locks {
-    claims: Vec<Claim>,
+    files: Vec<FileLock>,
     held: bool,
 }
 
 impl Locks {
-    pub(super) fn add(&mut self, name: &str, file: File, writable: bool) {
-        self.claims.push(Claim {
+    pub(crate) fn add(&mut self, name: &str, file: File, writable: bool) {
+        self.files.push(FileLock {
             name: name.into(),
             file,
             writable,
+            is_shareable: false,
         });
+    }
+
+    pub(super) fn allow_other_writers(&mut self) {
+        for lock in &mut self.files {
+            lock.is_shareable = true;
+        }
+    }
+
+    /// Acquires these in place of `old`, which may be on the same files. If that fails, `old` is
+    /// held as before.
+    pub fn take_over_from(&mut self, old: &mut Self) -> io::Result<()> {
+        old.release();
+        self.acquire()
+            .or_else(|error| old.acquire().and(Err(error)))
     }
 
     /// Waits a little for a holder to go: the io_uring of a killed VMM keeps its file, and so its
@@ -72,28 +107,43 @@ impl Locks {
         let began = Instant::now();
         loop {
             match self.try_acquire() {
-                Err(_) if began.elapsed() < PATIENCE => std::thread::sleep(PATIENCE / 1000),
+                Err(_) if began.elapsed() < ACQUIRE_TIMEOUT => {
+                    std::thread::sleep(ACQUIRE_TIMEOUT / 1000)
+                }
                 result => return result,
             }
         }
     }
 
+    /// Acquires or releases them.
+    pub fn set_held(&mut self, is_held: bool) -> io::Result<()> {
+        if is_held {
+            return self.acquire();
+        }
+        self.release();
+        Ok(())
+    }
+
     fn try_acquire(&mut self) -> io::Result<()> {
         self.held = true;
-        let taken = self.claims.iter().try_for_each(|claim| {
-            let named = |error| io::Error::other(format!("cannot lock {:?}: {error}", claim.name));
-            claim.take().map_err(named)
+        let taken = self.files.iter().try_for_each(|lock| {
+            let named = |error: io::Error| {
+                io::Error::new(
+                    error.kind(),
+                    format!("cannot lock {:?}: {error}", lock.name),
+                )
+            };
+            lock.take().map_err(named)
         });
         taken.inspect_err(|_| self.release())
     }
 
-    /// Closing is not enough, since a lent descriptor has copies.
+    /// Closing is not enough, since the launcher that passed a descriptor may hold a copy.
     pub fn release(&mut self) {
         if std::mem::take(&mut self.held) {
-            for claim in &self.claims {
-                claim
-                    .bytes()
-                    .for_each(|(own, _)| drop(set_byte_lock(&claim.file, own, false)));
+            for lock in &self.files {
+                lock.bytes()
+                    .for_each(|(own, _)| drop(set_byte_lock(&lock.file, own, false)));
             }
         }
     }

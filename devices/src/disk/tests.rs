@@ -113,8 +113,38 @@ fn follow(disk: &dyn Disk, model: &mut [u8], steps: &[(u8, u64, u64)]) {
                 disk.write(offset, &expected.into()).unwrap();
             }
         }
+        // Whatever the caches answer is right, also just after a change.
+        let around = offset.saturating_sub(SECTOR) as usize..(offset + len) as usize;
+        if let Some(bytes) = cached(disk, around.clone()) {
+            assert!(bytes == model[around]);
+        }
     }
     assert!(contents(disk) == model);
+}
+
+fn cached(disk: &dyn Disk, range: std::ops::Range<usize>) -> Option<Vec<u8>> {
+    let mut bytes = vec![0xee; range.len()];
+    let is_cached = disk.read_cached(range.start as u64, &bytes.as_mut_slice().into());
+    is_cached.then_some(bytes)
+}
+
+#[test]
+fn a_cached_read_goes_through_a_chain_but_decompresses_nothing() {
+    // On a tmpfs nothing leaves the page cache.
+    let folder = Folder(tempfile::tempdir_in("/dev/shm").unwrap());
+    let expected = Vec::from_iter((0..2 << 16).map(|index| (index / 512) as u8));
+    fs::write(folder.path("base.raw"), &expected).unwrap();
+    folder.qemu_img("convert -O qcow2 base.raw plain.qcow2");
+    folder.qemu_img("create -f qcow2 -b plain.qcow2 -F qcow2 top.qcow2");
+    let disk = folder.open("top.qcow2 plain.qcow2", false).unwrap().disk;
+    assert!(cached(&*disk, 0..expected.len()).unwrap() == expected);
+
+    folder.qemu_img("convert -c -O qcow2 base.raw packed.qcow2");
+    let disk = folder.open("packed.qcow2", false).unwrap().disk;
+    assert_eq!(cached(&*disk, 0..512), None);
+    // Both clusters stay, as two interleaved readers need.
+    assert!(contents(&*disk) == expected);
+    assert!(cached(&*disk, 0..expected.len()).unwrap() == expected);
 }
 
 /// `recipes` make the images of `chain`.
@@ -185,6 +215,121 @@ fn every_refcount_width_and_a_refcount_table_that_grows() {
             false,
         );
     }
+}
+
+#[test]
+fn a_raw_data_file_stays_one() {
+    let folder = Folder::new();
+    folder.qemu_img("convert -O qcow2 -o data_file=data,data_file_raw=on base.raw a.qcow2");
+    folder.qemu_img("bitmap --add a.qcow2 changes");
+    let mut model = fs::read(folder.path("base.raw")).unwrap();
+    let disk = folder.open("a.qcow2", false).unwrap().disk;
+    follow(
+        &*disk,
+        &mut model,
+        &[
+            (4, 5, 9),
+            (1, 100, 600),
+            (2, 900, 600),
+            (3, 2000, 600),
+            (4, 5990, 10),
+            (0, 0, 0),
+        ],
+    );
+    // `qemu-img` makes the file a whole number of clusters long.
+    assert!(fs::read(folder.path("data")).unwrap().starts_with(&model));
+    folder.qemu_img("compare a.qcow2 data");
+    // The bit for bitmaps is gone, since the writes were not recorded in them.
+    let header = ::qcow2::Header::read(&folder.file("a.qcow2")).unwrap();
+    assert_eq!(header.autoclear_features, ::qcow2::autoclear::DATA_FILE_RAW);
+}
+
+#[test]
+fn the_refcount_table_grows_past_what_one_refcount_block_covers() {
+    let folder = Folder(tempfile::tempdir_in("/dev/shm").unwrap());
+    folder.qemu_img("create -f qcow2 -o cluster_size=512,refcount_bits=64 a.qcow2 130M");
+    let disk = folder.open("a.qcow2", false).unwrap().disk;
+    for mib in 0..130 {
+        let mut bytes = vec![mib + 1; 1 << 20];
+        disk.write(u64::from(mib) << 20, &bytes.as_mut_slice().into())
+            .unwrap();
+    }
+    disk.flush().unwrap();
+    folder.qemu_img("check a.qcow2");
+    let mut last = [0; 512];
+    disk.read((130 << 20) - 512, &last.as_mut_slice().into())
+        .unwrap();
+    assert_eq!(last, [130; 512]);
+}
+
+#[test]
+fn a_disk_grows_while_it_is_written_and_the_new_part_reads_zero() {
+    let convert = |options| format!("convert -O qcow2 -o {options} base.raw a.qcow2");
+    let overlay =
+        |options| format!("create -f qcow2 -o {options} -b base.raw -F raw a.qcow2 1000k");
+    for (recipe, chain, size) in [
+        (convert("compat=1.1"), "base.raw", 1 << 30),
+        (convert("compat=1.1"), "a.qcow2", 2 << 30),
+        (convert("cluster_size=4k"), "a.qcow2", 4 << 30),
+        (
+            convert("cluster_size=512,refcount_bits=64"),
+            "a.qcow2",
+            8 << 30,
+        ),
+        (
+            convert("data_file=data,data_file_raw=on"),
+            "a.qcow2",
+            1 << 30,
+        ),
+        (overlay("compat=0.10"), "a.qcow2 base.raw", 1 << 30),
+        (overlay("compat=1.1"), "a.qcow2 base.raw", 1 << 30),
+        ("create -f qcow2 a.qcow2 0".into(), "a.qcow2", 1 << 30),
+    ] {
+        let (folder, top) = (Folder::new(), chain.split(' ').next().unwrap());
+        folder.qemu_img(&recipe);
+        folder.qemu_img(&format!("convert -O raw {top} model.raw"));
+        let model = folder.file("model.raw");
+        let disk = folder.open(chain, false).unwrap().disk;
+        let write = |offset| {
+            disk.write(offset, &[7; 512].as_mut_slice().into()).unwrap();
+            model.write_all_at(&[7; 512], offset).unwrap();
+        };
+        let old_size = disk.size();
+        std::thread::scope(|scope| {
+            scope.spawn(|| (0..old_size).step_by(20 << 10).for_each(write));
+            assert_eq!(disk.grow(Some(size)).unwrap(), size);
+        });
+        write(size - 512);
+        disk.flush().unwrap();
+        assert_eq!(folder.open(chain, false).unwrap().disk.size(), size);
+        folder.qemu_img(&format!("compare {top} model.raw"));
+        folder.qemu_img("check a.qcow2");
+    }
+}
+
+#[test]
+fn a_disk_is_measured_again_and_never_shrinks() {
+    let folder = Folder::new();
+    folder.qemu_img("convert -O qcow2 base.raw a.qcow2");
+    let read_only = |name| {
+        Image::open(vec![folder.layer(name)], false, false)
+            .unwrap()
+            .disk
+    };
+    for name in ["base.raw", "a.qcow2"] {
+        let disk = folder.open(name, false).unwrap().disk;
+        let error = |disk: &dyn Disk, size| disk.grow(Some(size)).unwrap_err().to_string();
+        assert!(error(&*disk, 512).contains("would lose data"));
+        assert!(error(&*disk, (4 << 20) + 1).contains("not a multiple"));
+        assert!(error(&*read_only(name), 4 << 20).contains("read-only"));
+        assert_eq!(disk.grow(Some(LEN as u64)).unwrap(), LEN as u64);
+    }
+    let disk = read_only("base.raw");
+    folder.file("base.raw").set_len(8 << 20).unwrap();
+    assert_eq!(disk.grow(None).unwrap(), 8 << 20);
+    folder.file("base.raw").set_len(4 << 20).unwrap();
+    assert!(disk.grow(None).unwrap_err().to_string().contains("shrunk"));
+    assert_eq!(disk.size(), 8 << 20);
 }
 
 #[test]

@@ -3,23 +3,24 @@
 use std::sync::{Arc, Mutex};
 
 use crate::bus::BusDevice;
+use crate::event::{EventSink, MachineEvent};
 use crate::lock;
-use crate::platform::{Platform, Report};
 
 /// What the firmware must read back before it uses the port.
 const PRESENT: u8 = 0xe9;
 const LINE_LIMIT: usize = 200;
 
+/// Passes the firmware's debug output to the VMM's log.
 pub struct FirmwareLog {
     line: Mutex<Vec<u8>>,
-    platform: Arc<dyn Platform>,
+    events: Arc<dyn EventSink>,
 }
 
 impl FirmwareLog {
-    pub fn new(platform: Arc<dyn Platform>) -> Self {
+    pub fn new(events: Arc<dyn EventSink>) -> Self {
         Self {
             line: Mutex::default(),
-            platform,
+            events,
         }
     }
 }
@@ -35,7 +36,7 @@ impl BusDevice for FirmwareLog {
             b"\n" => {
                 log::debug!("firmware: {}", line.escape_ascii());
                 if line.starts_with(b"No bootable device") {
-                    self.platform.report(Report::NothingToBoot);
+                    self.events.report(MachineEvent::NothingToBoot);
                 }
                 line.clear();
             }

@@ -1,14 +1,18 @@
-//! A keyboard controller that can reset the machine, with a keyboard that can type Ctrl-Alt-Del.
+//! A keyboard controller that can reset the machine, with a keyboard and no mouse.
 
 use std::collections::VecDeque;
+use std::io;
 use std::sync::{Arc, Mutex};
 
 use serde::{Deserialize, Serialize};
 
+use super::scancode::Key;
 use crate::bus::BusDevice;
-use crate::irq::Bell;
+use crate::device::Device;
+use crate::event::{EventSink, MachineEvent};
+use crate::irq::EventNotifier;
 use crate::lock;
-use crate::platform::{Platform, Report};
+use crate::state::{State, Versioned};
 
 const DATA: u64 = 0;
 const COMMAND: u64 = 4;
@@ -28,12 +32,15 @@ const LOOP_MOUSE: u8 = 0xd3;
 const WRITE_MOUSE: u8 = 0xd4;
 const RESET_MACHINE: u8 = 0xfe;
 
+const KEYBOARD_ECHO: u8 = 0xee;
 const KEYBOARD_IDENTIFY: u8 = 0xf2;
 const KEYBOARD_RESET: u8 = 0xff;
 const ACK: u8 = 0xfa;
 
-const OUTPUT_LIMIT: usize = 32;
+/// A guest that is busy for a moment loses no keys.
+const OUTPUT_LIMIT: usize = 256;
 
+/// The saved state of an [`I8042`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct I8042State {
     control: u8,
@@ -42,14 +49,17 @@ pub struct I8042State {
     output: VecDeque<u8>,
 }
 
+impl Versioned for I8042State {}
+
+/// A PC's keyboard controller.
 pub struct I8042 {
     state: Mutex<I8042State>,
-    irq: Bell,
-    platform: Arc<dyn Platform>,
+    irq: EventNotifier,
+    events: Arc<dyn EventSink>,
 }
 
 impl I8042 {
-    pub fn new(irq: Bell, platform: Arc<dyn Platform>, saved: Option<I8042State>) -> Self {
+    pub fn new(irq: EventNotifier, events: Arc<dyn EventSink>, saved: Option<I8042State>) -> Self {
         let fresh = I8042State {
             control: CONTROL_INTERRUPT,
             awaiting_data: None,
@@ -58,25 +68,22 @@ impl I8042 {
         Self {
             state: Mutex::new(saved.unwrap_or(fresh)),
             irq,
-            platform,
+            events,
         }
     }
 
     /// Presses the three keys and lets them go.
     pub fn type_ctrl_alt_del(&self) {
-        let mut state = lock(&self.state);
-        let codes: &[u8] = if state.control & CONTROL_TRANSLATE == 0 {
-            &[
-                0x14, 0x11, 0xe0, 0x71, 0xe0, 0xf0, 0x71, 0xf0, 0x11, 0xf0, 0x14,
-            ]
-        } else {
-            &[0x1d, 0x38, 0xe0, 0x53, 0xe0, 0xd3, 0xb8, 0x9d]
-        };
-        self.send(&mut state, codes);
+        let keys = Key::CTRL_ALT_DEL.into_iter();
+        keys.clone().for_each(|key| self.set_key(key, true));
+        keys.rev().for_each(|key| self.set_key(key, false));
     }
 
-    pub fn save(&self) -> I8042State {
-        lock(&self.state).clone()
+    /// Presses a key, or lets it go.
+    pub fn set_key(&self, key: Key, is_down: bool) {
+        let mut state = lock(&self.state);
+        let codes = key.scan_codes(is_down, state.control & CONTROL_TRANSLATE != 0);
+        self.send(&mut state, &codes);
     }
 
     fn send(&self, state: &mut I8042State, bytes: &[u8]) {
@@ -88,7 +95,7 @@ impl I8042 {
 
     fn interrupt_if_full(&self, state: &I8042State) {
         if !state.output.is_empty() && state.control & CONTROL_INTERRUPT != 0 {
-            self.irq.ring();
+            self.irq.signal();
         }
     }
 
@@ -103,7 +110,7 @@ impl I8042 {
             WRITE_CONTROL | WRITE_OUTPUT_PORT | LOOP_MOUSE | WRITE_MOUSE => {
                 state.awaiting_data = Some(command);
             }
-            RESET_MACHINE => self.platform.report(Report::Reset),
+            RESET_MACHINE => self.events.report(MachineEvent::Reset),
             _ => {}
         }
     }
@@ -114,10 +121,22 @@ impl I8042 {
             // A wrong echo tells the guest at once that there is no mouse port.
             (Some(LOOP_MOUSE), _) => state.output = [!byte].into(),
             (Some(_), _) => {}
+            (None, KEYBOARD_ECHO) => self.send(state, &[KEYBOARD_ECHO]),
             (None, KEYBOARD_IDENTIFY) => self.send(state, &[ACK, 0xab, 0x83]),
-            (None, KEYBOARD_RESET) => self.send(state, &[ACK, 0xaa]),
+            (None, KEYBOARD_RESET) => {
+                // Keys that were typed during the boot would be taken for the answer.
+                state.output.clear();
+                self.send(state, &[ACK, 0xaa]);
+            }
             (None, _) => self.send(state, &[ACK]),
         }
+    }
+}
+
+impl Device for I8042 {
+    fn save(&self, id: &str, state: &mut State) -> io::Result<()> {
+        state.put(id, &*lock(&self.state));
+        Ok(())
     }
 }
 

@@ -3,15 +3,17 @@
 mod firmware_log;
 mod fw_cfg;
 mod i8042;
-mod power;
+mod pvpanic;
 mod rtc;
+mod scancode;
 mod serial;
 mod terminal;
 
 pub use firmware_log::FirmwareLog;
-pub use fw_cfg::{FwCfg, FwCfgState};
+pub use fw_cfg::{FileItem, FwCfg, FwCfgDma, FwCfgState};
 pub use i8042::{I8042, I8042State};
-pub use power::{AcpiEvent, Power, PowerState, PvPanic};
+pub use pvpanic::PvPanic;
 pub use rtc::{Rtc, RtcState};
+pub use scancode::Key;
 pub use serial::{Serial, SerialState};
 pub use terminal::Terminal;

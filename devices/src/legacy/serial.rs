@@ -8,26 +8,38 @@ use vm_superio::serial::SerialEvents;
 
 use super::Terminal;
 use crate::bus::BusDevice;
-use crate::irq::Bell;
+use crate::device::Device;
+use crate::irq::EventNotifier;
 use crate::lock;
+use crate::state::{State, Versioned};
 
+/// The offset of the interrupt identification register, and two of its causes.
+const IIR: u64 = 2;
+const IIR_NONE: u8 = 0x01;
+const IIR_DATA_READY: u8 = 0x04;
+const IER_DATA_READY: u8 = 0x01;
+
+/// The saved state of a [`Serial`].
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct SerialState {
     registers: [u8; 9],
     received: Vec<u8>,
 }
 
-pub struct Serial(Mutex<vm_superio::Serial<Bell, Wire, Wire>>);
+impl Versioned for SerialState {}
+
+/// The guest's serial port, connected to a [`Terminal`].
+pub struct Serial(Mutex<vm_superio::Serial<EventNotifier, TerminalWriter, TerminalWriter>>);
 
 impl Serial {
     pub fn new(
-        irq: Bell,
+        irq: EventNotifier,
         terminal: &Arc<Terminal>,
         saved: Option<SerialState>,
     ) -> io::Result<Self> {
         let state = saved.map(Into::into).unwrap_or_default();
-        let wire = || Wire(terminal.clone());
-        let uart = vm_superio::Serial::from_state(&state, irq, wire(), wire());
+        let writer = || TerminalWriter(terminal.clone());
+        let uart = vm_superio::Serial::from_state(&state, irq, writer(), writer());
         Ok(Self(Mutex::new(uart.map_err(io::Error::other)?)))
     }
 
@@ -36,7 +48,7 @@ impl Serial {
         lock(&self.0).enqueue_raw_bytes(bytes).unwrap_or(0)
     }
 
-    pub fn save(&self) -> SerialState {
+    fn state(&self) -> SerialState {
         let uart = lock(&self.0).state();
         let registers = [
             uart.baud_divisor_low,
@@ -78,24 +90,39 @@ impl From<SerialState> for vm_superio::SerialState {
     }
 }
 
+impl Device for Serial {
+    fn save(&self, id: &str, state: &mut State) -> io::Result<()> {
+        state.put(id, &self.state());
+        Ok(())
+    }
+}
+
 impl BusDevice for Serial {
     fn read(&self, offset: u64, data: &mut [u8]) {
-        if let [byte] = data {
-            *byte = lock(&self.0).read(offset as u8);
+        let [byte] = data else { return };
+        let mut uart = lock(&self.0);
+        *byte = uart.read(offset as u8);
+        // A 16550 reports received data until its FIFO is empty, but vm-superio only until the
+        // first byte is read. Linux stops after 256 bytes and asks here whether there are more.
+        if offset == IIR && *byte & IIR_NONE != 0 {
+            let state = uart.state();
+            if !state.in_buffer.is_empty() && state.interrupt_enable & IER_DATA_READY != 0 {
+                *byte = *byte & !IIR_NONE | IIR_DATA_READY;
+            }
         }
     }
 
     fn write(&self, offset: u64, data: &[u8]) {
         if let [byte] = data {
-            // Neither the wire nor the bell can fail.
+            // Neither the terminal nor the interrupt can fail.
             let _ = lock(&self.0).write(offset as u8, *byte);
         }
     }
 }
 
-struct Wire(Arc<Terminal>);
+struct TerminalWriter(Arc<Terminal>);
 
-impl Write for Wire {
+impl Write for TerminalWriter {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.0.print(bytes);
         Ok(bytes.len())
@@ -106,11 +133,36 @@ impl Write for Wire {
     }
 }
 
-impl SerialEvents for Wire {
+impl SerialEvents for TerminalWriter {
     fn buffer_read(&self) {}
     fn out_byte(&self) {}
     fn tx_lost_byte(&self) {}
     fn in_buffer_empty(&self) {
         self.0.offer_input();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn received_data_is_reported_until_the_last_byte_is_read() {
+        let (terminal, _) = Terminal::new(None, tempfile::tempfile().unwrap(), None).unwrap();
+        let serial = Serial::new(EventNotifier::new().unwrap(), &terminal, None).unwrap();
+        let read = |offset| {
+            let mut byte = [0];
+            serial.read(offset, &mut byte);
+            byte[0]
+        };
+        let cause = || read(IIR) & 0x0f;
+        serial.receive(b"ab");
+        assert_eq!(cause(), IIR_NONE, "the interrupt is not enabled");
+        serial.write(1, &[IER_DATA_READY]);
+        for byte in *b"ab" {
+            assert_eq!([cause(), cause()], [IIR_DATA_READY; 2]);
+            assert_eq!(read(0), byte);
+        }
+        assert_eq!(cause(), IIR_NONE);
     }
 }

@@ -15,22 +15,23 @@ use rustix::io::{Errno, ReadWriteFlags, pwritev2};
 
 use super::Serial;
 use crate::backlog::Backlog;
-use crate::irq::Bell;
+use crate::irq::EventNotifier;
 use crate::lock;
-use crate::platform::{Role, Thread};
 use crate::rate::Limiter;
+use crate::thread::{Thread, ThreadRole};
 
 /// Beyond this much unread output, the oldest is dropped.
 const BACKLOG_LIMIT: usize = 1 << 20;
 /// A pipe that polls as writable takes this much without blocking.
 const PIPE_BUF: usize = 4096;
 
+/// The files that the serial port's input comes from and its output goes to.
 pub struct Terminal {
     output: File,
     pending: Mutex<Pending>,
     written: Condvar,
     port: Mutex<Weak<Serial>>,
-    wake: Bell,
+    wake: EventNotifier,
     probes: Mutex<Vec<Sender<Result<(), String>>>>,
 }
 
@@ -68,20 +69,20 @@ impl Terminal {
             }),
             written: Condvar::new(),
             port: Mutex::default(),
-            wake: Bell::new()?,
+            wake: EventNotifier::new()?,
             probes: Mutex::default(),
         });
         let (served, probed) = (terminal.clone(), terminal.clone());
         let thread = Thread {
             name: "serial".into(),
-            role: Role::Device,
+            role: ThreadRole::Device,
             probe: Arc::new(move || {
                 let (reply, answer) = mpsc::channel();
                 let mut probes = lock(&probed.probes);
                 // Nobody waits for an old answer.
                 probes.truncate(64);
                 probes.push(reply);
-                probed.wake.ring();
+                probed.wake.signal();
                 answer
             }),
             body: Box::new(move |confine| {
@@ -95,14 +96,14 @@ impl Terminal {
     /// Sends input to `port` from now on, or holds it back.
     pub fn connect(&self, port: Option<&Arc<Serial>>) {
         *lock(&self.port) = port.map(Arc::downgrade).unwrap_or_default();
-        self.wake.ring();
+        self.wake.signal();
     }
 
     /// Waits for the output to be written, for as long as the reader keeps reading.
-    pub fn drain(&self, patience: Duration) {
+    pub fn drain(&self, timeout: Duration) {
         let mut pending = lock(&self.pending);
         while !pending.is_idle() {
-            match self.written.wait_timeout(pending, patience) {
+            match self.written.wait_timeout(pending, timeout) {
                 Ok((guard, wait)) if !wait.timed_out() => pending = guard,
                 _ => return,
             }
@@ -110,7 +111,7 @@ impl Terminal {
     }
 
     pub(super) fn offer_input(&self) {
-        self.wake.ring();
+        self.wake.signal();
     }
 
     pub(super) fn print(&self, mut bytes: &[u8]) {
@@ -134,7 +135,7 @@ impl Terminal {
         }
         pending.backlog.push_lossy(bytes, BACKLOG_LIMIT);
         if idle {
-            self.wake.ring();
+            self.wake.signal();
         }
     }
 
@@ -164,7 +165,7 @@ impl Terminal {
                 continue;
             }
             let [readable, writable, _] = watched.map(|fd| !fd.revents().is_empty());
-            self.wake.take();
+            self.wake.clear();
 
             if writable && sink.is_some() {
                 self.write_some();

@@ -21,6 +21,7 @@ const MAX_TTL_SECONDS: u64 = 21_600;
 const MAX_TOKENS: usize = 1024;
 pub const MAX_REQUEST_LEN: usize = 4096;
 
+/// The HTTP side of the metadata service, with the session tokens that it has issued.
 pub struct Service {
     store: Arc<Mutex<Store>>,
     needs_token: bool,
@@ -28,7 +29,8 @@ pub struct Service {
     tokens: VecDeque<(String, Instant)>,
 }
 
-pub struct Answer {
+/// An HTTP response, ready to be sent.
+pub struct EncodedResponse {
     pub bytes: Vec<u8>,
     /// How much of the input the request took, or `None` if the connection ends with this answer.
     pub consumed: Option<usize>,
@@ -74,7 +76,7 @@ impl Service {
     }
 
     /// Answers the first request in `input`, if all of it is there.
-    pub fn answer(&mut self, input: &[u8]) -> Option<Answer> {
+    pub fn respond(&mut self, input: &[u8]) -> Option<EncodedResponse> {
         let mut headers = [httparse::EMPTY_HEADER; 32];
         let mut request = httparse::Request::new(&mut headers);
         let (response, consumed) = match request.parse(input) {
@@ -84,7 +86,8 @@ impl Service {
                 // No route takes a body, so one that is there ends the connection.
                 let reusable = request.version == Some(1)
                     && value("Content-Length").is_none_or(|len| len == "0")
-                    && value("Connection").is_none_or(|wish| !wish.eq_ignore_ascii_case("close"));
+                    && value("Connection")
+                        .is_none_or(|option| !option.eq_ignore_ascii_case("close"));
                 (self.route(&request), reusable.then_some(len))
             }
             _ => (
@@ -106,7 +109,7 @@ impl Service {
         let head = format!(
             "HTTP/1.1 {status}\r\n{headers}Connection: {connection}\r\nContent-Length: {len}"
         );
-        Some(Answer {
+        Some(EncodedResponse {
             bytes: format!("{head}\r\n\r\n{body}").into_bytes(),
             consumed,
         })
@@ -132,9 +135,9 @@ impl Service {
     }
 
     fn get(&self, request: &httparse::Request<'_, '_>, path: &str) -> Response {
-        let shown = header(request, &TOKEN_HEADERS).map(|(_, token)| token);
+        let presented = header(request, &TOKEN_HEADERS).map(|(_, token)| token);
         let live =
-            |(token, end): &(String, Instant)| Some(&**token) == shown && *end > Instant::now();
+            |(token, end): &(String, Instant)| Some(&**token) == presented && *end > Instant::now();
         if self.needs_token && !self.tokens.iter().any(live) {
             return text(
                 "401 Unauthorized",
@@ -228,11 +231,11 @@ mod tests {
         let mut service = Service::new(Arc::new(Mutex::new(store)), &config);
         let mut ask = |start: &str, headers: &str| {
             let request = format!("{start} HTTP/1.1\r\n{headers}\r\n");
-            let answer =
-                String::from_utf8(service.answer(request.as_bytes()).unwrap().bytes).unwrap();
+            let reply =
+                String::from_utf8(service.respond(request.as_bytes()).unwrap().bytes).unwrap();
             (
-                answer[9..12].to_owned(),
-                answer.split_once("\r\n\r\n").unwrap().1.to_owned(),
+                reply[9..12].to_owned(),
+                reply.split_once("\r\n\r\n").unwrap().1.to_owned(),
             )
         };
         let ttl = "x-metadata-token-ttl-seconds: 60\r\n";

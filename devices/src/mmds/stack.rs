@@ -1,4 +1,5 @@
-//! The service's own little host on the guest's link: ARP, IPv4 and TCP, by smoltcp.
+//! The network stack of the metadata service. With smoltcp, it answers ARP and TCP as a host on the
+//! guest's link would.
 
 use std::collections::VecDeque;
 use std::net::Ipv4Addr;
@@ -8,7 +9,7 @@ use std::time::Instant;
 use smoltcp::iface::{Config, Interface, SocketHandle, SocketSet};
 use smoltcp::phy::{self, Checksum, DeviceCapabilities, Medium};
 use smoltcp::socket::tcp;
-use smoltcp::time::{Duration, Instant as Tick};
+use smoltcp::time::{Duration, Instant as StackTime};
 use smoltcp::wire::{EthernetAddress, IpCidr};
 
 use super::Store;
@@ -23,18 +24,21 @@ const MAX_CONNECTIONS: usize = 32;
 const MAX_QUEUED_FRAMES: usize = 64;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 
+/// One TCP socket, with its partial request and unsent response.
 struct Connection {
     handle: SocketHandle,
-    has_had_caller: bool,
+    has_had_peer: bool,
     request: Vec<u8>,
-    answer: Backlog,
+    response: Backlog,
     closing: bool,
 }
 
+/// The metadata service on one network interface. The device hands it the guest's frames, and takes
+/// its frames for the guest.
 pub struct Stack {
     address: Ipv4Addr,
     epoch: Instant,
-    link: Link,
+    frames: FrameQueues,
     interface: Interface,
     sockets: SocketSet<'static>,
     connections: Vec<Connection>,
@@ -44,17 +48,17 @@ pub struct Stack {
 
 impl Stack {
     pub fn new(store: Arc<Mutex<Store>>, config: &spec::MmdsConfig) -> Self {
-        let (address, mut link) = (
+        let (address, mut frames) = (
             config.ipv4_address.unwrap_or(DEFAULT_ADDRESS),
-            Link::default(),
+            FrameQueues::default(),
         );
-        let mut interface = Interface::new(Config::new(MAC.into()), &mut link, Tick::ZERO);
+        let mut interface = Interface::new(Config::new(MAC.into()), &mut frames, StackTime::ZERO);
         // With a prefix of zero the guest is a neighbour, whatever its address.
         interface.update_ip_addrs(|addresses| addresses.extend([IpCidr::new(address.into(), 0)]));
         Self {
             address,
             epoch: Instant::now(),
-            link,
+            frames,
             interface,
             sockets: SocketSet::new(Vec::new()),
             connections: Vec::new(),
@@ -76,18 +80,18 @@ impl Stack {
         // A guest with no route of its own to the service sends to its gateway.
         let mut frame = frame.to_vec(FRAME_LEN + MAX_REQUEST_LEN);
         frame[..6].copy_from_slice(&MAC.0);
-        self.link.received = Some(frame);
+        self.frames.received = Some(frame);
         self.poll();
-        self.link.received = None;
+        self.frames.received = None;
         true
     }
 
     /// The next frame for the guest.
     pub(crate) fn next_frame(&mut self) -> Option<Vec<u8>> {
-        if self.link.sent.is_empty() && self.next_poll.is_some_and(|due| due <= Instant::now()) {
+        if self.frames.sent.is_empty() && self.next_poll.is_some_and(|due| due <= Instant::now()) {
             self.poll();
         }
-        self.link.sent.pop_front()
+        self.frames.sent.pop_front()
     }
 
     pub(crate) fn deadline(&self) -> Option<Instant> {
@@ -95,13 +99,15 @@ impl Stack {
     }
 
     fn poll(&mut self) {
-        let now = Tick::from_micros(self.epoch.elapsed().as_micros() as i64);
+        let now = StackTime::from_micros(self.epoch.elapsed().as_micros() as i64);
         self.listen();
-        self.interface.poll(now, &mut self.link, &mut self.sockets);
+        self.interface
+            .poll(now, &mut self.frames, &mut self.sockets);
         for connection in &mut self.connections {
             connection.serve(self.sockets.get_mut(connection.handle), &mut self.service);
         }
-        self.interface.poll(now, &mut self.link, &mut self.sockets);
+        self.interface
+            .poll(now, &mut self.frames, &mut self.sockets);
         let delay = self.interface.poll_delay(now, &self.sockets);
         self.next_poll = delay.map(|delay| Instant::now() + std::time::Duration::from(delay));
     }
@@ -111,8 +117,8 @@ impl Stack {
         self.connections.retain(|connection| {
             let socket = self.sockets.get::<tcp::Socket>(connection.handle);
             // After a handshake that is reset, smoltcp listens again but keeps the old window, with
-            // which the next caller could make it panic.
-            let open = socket.is_open() && !(connection.has_had_caller && socket.is_listening());
+            // which the next client could make it panic.
+            let open = socket.is_open() && !(connection.has_had_peer && socket.is_listening());
             if !open {
                 self.sockets.remove(connection.handle);
             }
@@ -129,14 +135,14 @@ impl Stack {
             socket.listen(80).expect("the socket is new");
             socket.set_timeout(Some(IDLE_TIMEOUT));
             socket.set_nagle_enabled(false);
-            // What a router in the guest would pass on dies there.
+            // With a hop limit of 1, a router in the guest cannot forward metadata to another machine.
             socket.set_hop_limit(Some(1));
-            let (handle, answer) = (self.sockets.add(socket), Backlog::default());
+            let (handle, response) = (self.sockets.add(socket), Backlog::default());
             self.connections.push(Connection {
                 handle,
-                has_had_caller: false,
+                has_had_peer: false,
                 request: Vec::new(),
-                answer,
+                response,
                 closing: false,
             });
         }
@@ -145,16 +151,16 @@ impl Stack {
 
 impl Connection {
     fn serve(&mut self, socket: &mut tcp::Socket<'_>, service: &mut Service) {
-        self.has_had_caller |= !socket.is_listening();
+        self.has_had_peer |= !socket.is_listening();
         if !socket.may_send() {
             return;
         }
         loop {
-            let _ = self.answer.flush(|bytes| match socket.send_slice(bytes) {
+            let _ = self.response.flush(|bytes| match socket.send_slice(bytes) {
                 Ok(sent @ 1..) => Ok(sent),
                 _ => Err(std::io::ErrorKind::WouldBlock.into()),
             });
-            if !self.answer.is_empty() {
+            if !self.response.is_empty() {
                 return;
             }
             if self.closing {
@@ -165,11 +171,11 @@ impl Connection {
                 .recv_slice(&mut chunk[self.request.len()..])
                 .unwrap_or(0);
             self.request.extend(&chunk[self.request.len()..][..len]);
-            match service.answer(&self.request) {
-                Some(answer) => {
-                    self.answer.push(&answer.bytes);
-                    self.request.drain(..answer.consumed.unwrap_or(0));
-                    self.closing = answer.consumed.is_none();
+            match service.respond(&self.request) {
+                Some(response) => {
+                    self.response.push(&response.bytes);
+                    self.request.drain(..response.consumed.unwrap_or(0));
+                    self.closing = response.consumed.is_none();
                 }
                 None if socket.may_recv() => return,
                 None => self.closing = true,
@@ -178,25 +184,29 @@ impl Connection {
     }
 }
 
+/// What smoltcp sees as its Ethernet device: one frame from the guest, and the frames for it.
 #[derive(Default)]
-struct Link {
+struct FrameQueues {
     received: Option<Vec<u8>>,
     sent: VecDeque<Vec<u8>>,
 }
 
-struct Received(Vec<u8>);
-struct Outlet<'a>(&'a mut VecDeque<Vec<u8>>);
+struct ReceiveToken(Vec<u8>);
+struct TransmitToken<'a>(&'a mut VecDeque<Vec<u8>>);
 
-impl phy::Device for Link {
-    type RxToken<'a> = Received;
-    type TxToken<'a> = Outlet<'a>;
+impl phy::Device for FrameQueues {
+    type RxToken<'a> = ReceiveToken;
+    type TxToken<'a> = TransmitToken<'a>;
 
-    fn receive(&mut self, now: Tick) -> Option<(Received, Outlet<'_>)> {
-        self.received.take().map(Received).zip(self.transmit(now))
+    fn receive(&mut self, now: StackTime) -> Option<(ReceiveToken, TransmitToken<'_>)> {
+        self.received
+            .take()
+            .map(ReceiveToken)
+            .zip(self.transmit(now))
     }
 
-    fn transmit(&mut self, _: Tick) -> Option<Outlet<'_>> {
-        (self.sent.len() < MAX_QUEUED_FRAMES).then_some(Outlet(&mut self.sent))
+    fn transmit(&mut self, _: StackTime) -> Option<TransmitToken<'_>> {
+        (self.sent.len() < MAX_QUEUED_FRAMES).then_some(TransmitToken(&mut self.sent))
     }
 
     fn capabilities(&self) -> DeviceCapabilities {
@@ -209,13 +219,13 @@ impl phy::Device for Link {
     }
 }
 
-impl phy::RxToken for Received {
+impl phy::RxToken for ReceiveToken {
     fn consume<R, F: FnOnce(&[u8]) -> R>(self, read: F) -> R {
         read(&self.0)
     }
 }
 
-impl phy::TxToken for Outlet<'_> {
+impl phy::TxToken for TransmitToken<'_> {
     fn consume<R, F: FnOnce(&mut [u8]) -> R>(self, len: usize, fill: F) -> R {
         let mut frame = vec![0; len];
         let result = fill(&mut frame);
@@ -277,7 +287,7 @@ mod tests {
         assert_eq!(send(&mut stack, arp(2)), 1);
         assert_eq!(send(&mut stack, segment(2, SYN, 0, b"")), 1);
         send(&mut stack, segment(2, RST, 1, b""));
-        // This host has not said where it is, so its handshake stays unanswered.
+        // The stack has no ARP entry for this host, so its handshake stays unanswered.
         send(&mut stack, segment(3, SYN, 100_000, b""));
         send(&mut stack, segment(3, RST, 100_001 + (1 << 31), b"text"));
         send(&mut stack, segment(3, RST, 100_001, b""));

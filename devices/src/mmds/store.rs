@@ -4,6 +4,7 @@ use std::fmt;
 
 use serde_json::{Map, Value};
 
+/// Why the metadata was left as it was.
 #[derive(Debug, PartialEq, Eq)]
 pub enum StoreError {
     TooLarge { limit: usize },
@@ -24,6 +25,7 @@ impl fmt::Display for StoreError {
     }
 }
 
+/// The metadata: one JSON document of bounded size.
 pub struct Store {
     document: Option<Value>,
     limit: usize,

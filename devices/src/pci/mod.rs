@@ -1,9 +1,18 @@
-//! One PCI bus, whose functions have one memory BAR each and interrupt by MSI-X.
+//! PCI: a root bus, root ports with a bus behind each, and the functions on them.
 
+mod address;
 mod config;
+mod mechanisms;
 mod msix;
 mod root;
+mod root_port;
 
-pub(crate) use config::{ConfigSpace, Identity};
-pub(crate) use msix::{Msix, MsixState};
-pub use root::{ConfigPorts, Ecam, PciFunction, PciRoot};
+pub use address::PciAddress;
+pub use config::{Bar, BarKind, ConfigSpace, Identity};
+pub use mechanisms::{ConfigPorts, ConfigPortsState, Ecam};
+pub use msix::{Msix, MsixState};
+pub use root::{HostBridge, PciFunction, PciRoot, Windows};
+pub use root_port::{RootPort, RootPortState};
+
+#[cfg(test)]
+mod tests;

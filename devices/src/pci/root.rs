@@ -1,190 +1,254 @@
-//! The host bridge: it carries configuration accesses, and keeps BARs mapped where the guest wants.
+//! The root complex: it carries configuration accesses, and keeps BARs mapped where the guest wants.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;
-use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
-use super::{ConfigSpace, Identity};
-use crate::bus::{Bus, BusDevice, read_bytes, value_of};
+use super::config::HEADER_TYPE;
+use super::{Bar, BarKind, ConfigSpace, Identity, PciAddress};
+use crate::bus::{Bus, BusDevice, Buses};
 use crate::lock;
-use crate::platform::{Platform, Report};
 
-/// As a bus device, a function answers for its BAR.
-pub trait PciFunction: BusDevice {
+const MULTIFUNCTION: u8 = 0x80;
+
+/// A device on a PCI bus.
+pub trait PciFunction: Send + Sync {
     fn read_config(&self, offset: usize, data: &mut [u8]);
     fn write_config(&self, offset: usize, data: &[u8]);
-    /// Where the guest wants the BAR.
-    fn bar(&self) -> Option<Range<u64>>;
-    /// Where the BAR really is.
-    fn set_mapped(&self, address: Option<u64>);
+
+    /// Where the guest wants the BARs.
+    fn bars(&self) -> Vec<Bar> {
+        Vec::new()
+    }
+
+    /// `offset` is inside the BAR, and `data` arrives zeroed.
+    fn read_bar(&self, _index: usize, _offset: u64, _data: &mut [u8]) {}
+
+    fn write_bar(&self, _index: usize, _offset: u64, _data: &[u8]) {}
+
+    /// Hears where a BAR really is, so that it can move ioeventfds or memory slots with it.
+    fn bar_mapped(&self, _index: usize, _address: Option<u64>) {}
+
+    /// If it is a bridge, the number that the guest has given to the bus behind it.
+    fn secondary_bus(&self) -> Option<u8> {
+        None
+    }
 }
 
-struct Slot {
+/// The addresses at which BARs answer. Anywhere else, a BAR could hide another device.
+pub struct Windows {
+    pub io: Range<u64>,
+    pub memory32: Range<u64>,
+    pub memory64: Range<u64>,
+}
+
+impl Windows {
+    fn hold(&self, bar: &Bar) -> bool {
+        let inside = |window: &Range<u64>| {
+            window.start <= bar.addresses.start && bar.addresses.end <= window.end
+        };
+        match bar.kind {
+            BarKind::Io => inside(&self.io),
+            _ => inside(&self.memory32) || inside(&self.memory64),
+        }
+    }
+}
+
+/// One BAR of a function, as a device on a bus.
+struct BarRegion(Arc<dyn PciFunction>, usize);
+
+impl BusDevice for BarRegion {
+    fn read(&self, offset: u64, data: &mut [u8]) {
+        self.0.read_bar(self.1, offset, data);
+    }
+
+    fn write(&self, offset: u64, data: &[u8]) {
+        self.0.write_bar(self.1, offset, data);
+    }
+}
+
+struct Plugged {
     function: Arc<dyn PciFunction>,
-    mapped: Option<u64>,
+    /// The BARs as the function last gave them.
+    wanted: Vec<Bar>,
+    mapped: Vec<Bar>,
 }
 
+/// The root complex, which holds every function of the VM.
 pub struct PciRoot {
-    bridge: ConfigSpace,
-    /// From slot 1 up.
-    slots: Mutex<Vec<Slot>>,
-    window: Range<u64>,
-    /// Weak, as the bus holds the configuration windows, and they hold this.
-    bus: Weak<Bus>,
+    functions: Mutex<BTreeMap<PciAddress, Plugged>>,
+    windows: Windows,
+    /// Weak, because the buses hold the configuration mechanisms, and those hold this.
+    ports: Weak<Bus>,
+    memory: Weak<Bus>,
 }
 
 impl PciRoot {
-    pub const FUNCTIONS: usize = spec::limits::DEVICES;
+    /// It is empty. A guest expects a host bridge in slot 0.
+    pub fn new(buses: &Buses, windows: Windows) -> Self {
+        Self {
+            functions: Mutex::default(),
+            windows,
+            ports: Arc::downgrade(&buses.ports),
+            memory: Arc::downgrade(&buses.memory),
+        }
+    }
 
-    /// A BAR answers only while it is inside `window` and clear of the others.
-    pub fn new(bus: &Arc<Bus>, window: Range<u64>) -> Self {
-        // SeaBIOS knows its way around an i440FX with this subsystem id.
-        let mut bridge = ConfigSpace::new(&Identity {
+    pub fn add(&self, address: PciAddress, function: Arc<dyn PciFunction>) -> io::Result<()> {
+        let mut functions = lock(&self.functions);
+        let has_port = || {
+            let port = functions.get(&address.upstream());
+            port.is_some_and(|port| port.function.secondary_bus().is_some())
+        };
+        let exists = address.slot < PciAddress::SLOTS
+            && address.function < PciAddress::FUNCTIONS
+            && (!address.behind_root_port || has_port());
+        if !exists || functions.contains_key(&address) {
+            let message = format!("there is no free place at the PCI address {address}");
+            return Err(io::Error::other(message));
+        }
+        let plugged = Plugged {
+            wanted: function.bars(),
+            mapped: Vec::new(),
+            function,
+        };
+        functions.insert(address, plugged);
+        self.map_bars(&mut functions);
+        Ok(())
+    }
+
+    /// A vCPU that is in the middle of an access still has the function until it is done.
+    pub fn remove(&self, address: PciAddress) {
+        let mut functions = lock(&self.functions);
+        if let Some(plugged) = functions.get_mut(&address) {
+            plugged.wanted.clear();
+            self.map_bars(&mut functions);
+            functions.remove(&address);
+        }
+    }
+
+    /// `target` holds the bus, slot and function numbers.
+    pub(super) fn read(&self, target: u16, offset: usize, data: &mut [u8]) {
+        let Some((address, function)) = self.find(target) else {
+            return data.fill(0xff);
+        };
+        function.read_config(offset, data);
+        // The guest looks for functions 1 to 7 only if function 0 says that there are some.
+        if let Some(header_type) = HEADER_TYPE
+            .checked_sub(offset)
+            .and_then(|at| data.get_mut(at))
+            && self.shares_its_slot(address)
+        {
+            *header_type |= MULTIFUNCTION;
+        }
+    }
+
+    pub(super) fn write(&self, target: u16, offset: usize, data: &[u8]) {
+        let Some((address, function)) = self.find(target) else {
+            return;
+        };
+        function.write_config(offset, data);
+        let mut functions = lock(&self.functions);
+        if let Some(plugged) = functions.get_mut(&address) {
+            let bars = plugged.function.bars();
+            if bars != plugged.wanted {
+                plugged.wanted = bars;
+                self.map_bars(&mut functions);
+            }
+        }
+    }
+
+    fn find(&self, target: u16) -> Option<(PciAddress, Arc<dyn PciFunction>)> {
+        let functions = lock(&self.functions);
+        let address = match target.to_be_bytes() {
+            [0, devfn] => PciAddress::on_root_bus(devfn >> 3, devfn & 7),
+            // A PCI Express link leads to one device.
+            [bus, 0] => functions
+                .iter()
+                .find(|(_, port)| port.function.secondary_bus() == Some(bus))
+                .map(|(port, _)| port.downstream())?,
+            _ => return None,
+        };
+        Some((address, functions.get(&address)?.function.clone()))
+    }
+
+    fn shares_its_slot(&self, address: PciAddress) -> bool {
+        let [second, last] = [1, 7].map(|function| PciAddress {
+            function,
+            ..address
+        });
+        !address.behind_root_port && lock(&self.functions).range(second..=last).next().is_some()
+    }
+
+    /// Looks at every function, since a BAR that moves away may make room for another.
+    fn map_bars(&self, functions: &mut BTreeMap<PciAddress, Plugged>) {
+        let Some((ports, memory)) = self.ports.upgrade().zip(self.memory.upgrade()) else {
+            return;
+        };
+        let bus = |bar: &Bar| {
+            if bar.kind == BarKind::Io {
+                &ports
+            } else {
+                &memory
+            }
+        };
+        for Plugged {
+            function,
+            wanted,
+            mapped,
+        } in functions.values_mut()
+        {
+            for old in mapped.extract_if(.., |bar| !wanted.contains(bar)) {
+                bus(&old).remove(old.addresses.start);
+                function.bar_mapped(old.index, None);
+            }
+        }
+        for Plugged {
+            function,
+            wanted,
+            mapped,
+        } in functions.values_mut()
+        {
+            for bar in wanted.iter().filter(|bar| self.windows.hold(bar)) {
+                let region = || Arc::new(BarRegion(function.clone(), bar.index));
+                if !mapped.contains(bar) && bus(bar).insert(bar.addresses.clone(), region()).is_ok()
+                {
+                    mapped.push(bar.clone());
+                    function.bar_mapped(bar.index, Some(bar.addresses.start));
+                }
+            }
+        }
+    }
+}
+
+/// The function in slot 0 of a machine without UEFI. It is read-only, so it has no state.
+pub struct HostBridge(ConfigSpace);
+
+impl HostBridge {
+    pub const ADDRESS: PciAddress = PciAddress::on_root_bus(0, 0);
+}
+
+impl Default for HostBridge {
+    fn default() -> Self {
+        // SeaBIOS knows its way around an i440FX with QEMU's subsystem id.
+        let mut space = ConfigSpace::new(&Identity {
             vendor: 0x8086,
             device: 0x1237,
             revision: 2,
             class: 0x06_0000,
-            subsystem: 0x1100,
+            subsystem: Some((0x1af4, 0x1100)),
         });
         // PAM0 says that the firmware's copy below 1 MiB is RAM already.
-        bridge.set(0x59, &[0x30]);
-        Self {
-            bridge,
-            slots: Mutex::default(),
-            window,
-            bus: Arc::downgrade(bus),
-        }
-    }
-
-    /// Returns the slot that the function is in.
-    pub fn add(&self, function: Arc<dyn PciFunction>) -> io::Result<u8> {
-        let mut slots = lock(&self.slots);
-        if slots.len() == Self::FUNCTIONS {
-            let full = format!("the PCI bus holds at most {} devices", Self::FUNCTIONS);
-            return Err(io::Error::other(full));
-        }
-        slots.push(Slot {
-            function,
-            mapped: None,
-        });
-        let slot = slots.len() as u8;
-        drop(slots);
-        self.map_bars();
-        Ok(slot)
-    }
-
-    /// `target` holds the bus, slot and function numbers.
-    fn function(&self, target: u32) -> Option<Arc<dyn PciFunction>> {
-        let index = (target as usize >> 3)
-            .checked_sub(1)
-            .filter(|_| target & 7 == 0)?;
-        lock(&self.slots)
-            .get(index)
-            .map(|slot| slot.function.clone())
-    }
-
-    fn read(&self, target: u32, offset: usize, data: &mut [u8]) {
-        match self.function(target) {
-            Some(function) => function.read_config(offset, data),
-            None if target == 0 => self.bridge.read(offset, data),
-            None => data.fill(0xff),
-        }
-    }
-
-    fn write(&self, target: u32, offset: usize, data: &[u8]) {
-        if let Some(function) = self.function(target) {
-            function.write_config(offset, data);
-            self.map_bars();
-        }
-    }
-
-    /// Looks at every function, since one that moves away may make room for another.
-    fn map_bars(&self) {
-        let Some(bus) = self.bus.upgrade() else {
-            return;
-        };
-        let mut slots = lock(&self.slots);
-        for slot in slots.iter_mut() {
-            let wanted = slot.function.bar().map(|bar| bar.start);
-            if let Some(old) = slot.mapped.take_if(|old| Some(*old) != wanted) {
-                bus.remove(old);
-                slot.function.set_mapped(None);
-            }
-        }
-        let inside =
-            |bar: &Range<u64>| self.window.start <= bar.start && bar.end <= self.window.end;
-        for slot in slots.iter_mut().filter(|slot| slot.mapped.is_none()) {
-            if let Some(bar) = slot.function.bar().filter(inside)
-                && bus.insert(bar.clone(), slot.function.clone()).is_ok()
-            {
-                slot.mapped = Some(bar.start);
-                slot.function.set_mapped(slot.mapped);
-            }
-        }
+        space.set(0x59, &[0x30]);
+        Self(space)
     }
 }
 
-/// Configuration space as memory.
-pub struct Ecam(pub Arc<PciRoot>);
-
-impl BusDevice for Ecam {
-    fn read(&self, offset: u64, data: &mut [u8]) {
-        self.0
-            .read(offset as u32 >> 12, offset as usize & 0xfff, data);
+impl PciFunction for HostBridge {
+    fn read_config(&self, offset: usize, data: &mut [u8]) {
+        self.0.read(offset, data);
     }
 
-    fn write(&self, offset: u64, data: &[u8]) {
-        self.0
-            .write(offset as u32 >> 12, offset as usize & 0xfff, data);
-    }
-}
-
-/// Configuration space behind an address port and a data port, with the reset register between.
-pub struct ConfigPorts {
-    root: Arc<PciRoot>,
-    address: AtomicU32,
-    platform: Arc<dyn Platform>,
-}
-
-impl ConfigPorts {
-    const RESET_CPU: u8 = 0x04;
-    const ENABLE: u32 = 1 << 31;
-
-    pub fn new(root: Arc<PciRoot>, platform: Arc<dyn Platform>, saved: Option<u32>) -> Self {
-        Self {
-            root,
-            address: saved.unwrap_or(0).into(),
-            platform,
-        }
-    }
-
-    pub fn save(&self) -> u32 {
-        self.address.load(Ordering::Relaxed)
-    }
-
-    fn selected(&self, port: u64) -> Option<(u32, usize)> {
-        let address = self.save();
-        let offset = (address & 0xfc) as usize + port.checked_sub(4)? as usize;
-        (address & Self::ENABLE != 0).then_some((address >> 8 & 0xffff, offset))
-    }
-}
-
-impl BusDevice for ConfigPorts {
-    fn read(&self, port: u64, data: &mut [u8]) {
-        match self.selected(port) {
-            Some((target, offset)) => self.root.read(target, offset, data),
-            None if port == 0 => read_bytes(&self.save().to_le_bytes(), 0, data),
-            None => {}
-        }
-    }
-
-    fn write(&self, port: u64, data: &[u8]) {
-        match (port, data, self.selected(port)) {
-            (0, [_, _, _, _], _) => self.address.store(value_of(data) as u32, Ordering::Relaxed),
-            (1, [value], _) if value & Self::RESET_CPU != 0 => self.platform.report(Report::Reset),
-            (_, _, Some((target, offset))) => self.root.write(target, offset, data),
-            _ => {}
-        }
-    }
+    fn write_config(&self, _: usize, _: &[u8]) {}
 }

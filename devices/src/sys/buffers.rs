@@ -8,10 +8,10 @@ use std::sync::Arc;
 
 use libc::iovec;
 use smallvec::SmallVec;
-use vm_memory::bitmap::Bitmap;
 use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
 
 use crate::GuestRam;
+use crate::dirty::DirtyBitmap;
 
 /// The most segments that one system call takes.
 const IOV_MAX: usize = 1024;
@@ -20,11 +20,15 @@ const IOV_MAX: usize = 1024;
 ///
 /// Every segment is writable memory that outlives the value: either `ram` keeps it mapped, or it is
 /// borrowed for `'a`. No reference into a segment is ever made, as the guest may change it at will.
+///
+/// Guest memory that was taken for writing is marked dirty when it is dropped. That is after the
+/// last write, however long the I/O took, and no device can forget it.
 #[derive(Default)]
 pub struct Buffers<'a> {
     segments: SmallVec<[iovec; 2]>,
     len: usize,
     ram: Option<Arc<GuestRam>>,
+    is_for_writing: bool,
     borrowed: PhantomData<&'a ()>,
 }
 
@@ -39,21 +43,22 @@ impl<'a> From<&'a mut [u8]> for Buffers<'a> {
     }
 }
 
+impl Drop for Buffers<'_> {
+    fn drop(&mut self) {
+        self.mark_dirty();
+    }
+}
+
 impl<'a> Buffers<'a> {
-    pub(crate) fn in_guest(ram: Arc<GuestRam>) -> Self {
-        Self {
-            ram: Some(ram),
-            ..Self::default()
-        }
+    /// An empty list, for ranges of guest memory that will be written, or only read.
+    pub fn in_guest(ram: Arc<GuestRam>, is_for_writing: bool) -> Self {
+        let mut buffers = Self::default();
+        (buffers.ram, buffers.is_for_writing) = (Some(ram), is_for_writing);
+        buffers
     }
 
     /// Adds a range of guest memory, or returns `None` if it is not all RAM.
-    pub(crate) fn push_guest(
-        &mut self,
-        start: GuestAddress,
-        len: usize,
-        dirty: bool,
-    ) -> Option<()> {
+    pub fn push_guest(&mut self, start: GuestAddress, len: usize) -> Option<()> {
         let mut done = 0;
         // It may run from one region into the next.
         while done < len {
@@ -64,9 +69,6 @@ impl<'a> Buffers<'a> {
             let slice = region
                 .get_slice(offset, (len - done).min((region.len() - offset.0) as usize))
                 .ok()?;
-            if dirty {
-                slice.bitmap().mark_dirty(0, slice.len());
-            }
             let (base, piece) = (slice.ptr_guard_mut().as_ptr(), slice.len());
             self.push(base, piece);
             done += piece;
@@ -136,28 +138,47 @@ impl<'a> Buffers<'a> {
     }
 
     /// A view of as much of `range` as there is.
-    pub(crate) fn slice(&self, range: Range<usize>) -> Buffers<'_> {
+    pub fn slice(&self, range: Range<usize>) -> Buffers<'_> {
         self.cut(range)
     }
 
     /// Keeps as much of `range` as there is.
-    pub(crate) fn narrow(self, range: Range<usize>) -> Self {
-        let part = self.cut(range);
-        Self {
-            ram: self.ram,
-            ..part
-        }
+    pub(crate) fn narrow(mut self, range: Range<usize>) -> Self {
+        self.mark_dirty();
+        let mut part = self.cut(range);
+        (part.ram, part.is_for_writing) = (self.ram.take(), self.is_for_writing);
+        part
+    }
+
+    /// As `slice`, but it can outlive `self`.
+    fn share(&self, range: Range<usize>) -> Self {
+        let mut part = self.cut(range);
+        (part.ram, part.is_for_writing) = (self.ram.clone(), self.is_for_writing);
+        part
     }
 
     /// Takes the last byte off, if there is one.
     pub(crate) fn split_last_byte(&mut self) -> Option<Self> {
         let rest = self.len.checked_sub(1)?;
-        let last = Self {
-            ram: self.ram.clone(),
-            ..self.cut(rest..self.len)
-        };
+        let last = self.share(rest..self.len);
         *self = std::mem::take(self).narrow(0..rest);
         Some(last)
+    }
+
+    /// Takes the first `len` bytes off, if there are that many.
+    pub(crate) fn split_front(&mut self, len: usize) -> Option<Self> {
+        let front = (len <= self.len).then(|| self.share(0..len))?;
+        *self = std::mem::take(self).narrow(len..usize::MAX);
+        Some(front)
+    }
+
+    fn mark_dirty(&self) {
+        let ram = self.ram.as_deref().filter(|_| self.is_for_writing);
+        if let Some(bitmap) = ram.and_then(DirtyBitmap::of) {
+            for (GuestAddress(start), len) in self.guest_ranges() {
+                bitmap.mark(start..start + len as u64);
+            }
+        }
     }
 
     /// Copies out from `offset`, and returns how many bytes there were.
@@ -197,7 +218,7 @@ impl<'a> Buffers<'a> {
         bytes
     }
 
-    pub(crate) fn zero(&self) {
+    pub fn zero(&self) {
         for (base, len) in self.pieces(0..self.len) {
             // SAFETY: The piece is valid by the type's invariant.
             unsafe { base.write_bytes(0, len) };
@@ -210,17 +231,12 @@ impl<'a> Buffers<'a> {
     }
 
     /// One read from a file at `offset`, or from a stream.
-    pub(crate) fn fill_from(
-        &self,
-        file: impl AsFd,
-        offset: Option<u64>,
-        flags: i32,
-    ) -> io::Result<usize> {
+    pub fn fill_from(&self, file: impl AsFd, offset: Option<u64>, flags: i32) -> io::Result<usize> {
         self.transfer([libc::SYS_read, libc::SYS_preadv2], file, offset, flags)
     }
 
     /// One write to a file at `offset`, or to a stream.
-    pub(crate) fn write_to(&self, file: impl AsFd, offset: Option<u64>) -> io::Result<usize> {
+    pub fn write_to(&self, file: impl AsFd, offset: Option<u64>) -> io::Result<usize> {
         self.transfer([libc::SYS_write, libc::SYS_pwritev2], file, offset, 0)
     }
 
@@ -254,6 +270,32 @@ impl<'a> Buffers<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn pages_are_marked_once_their_writer_is_done_with_them() {
+        let bitmap = Arc::new(DirtyBitmap::new(16_384));
+        let region = |start| {
+            let bitmap = bitmap.clone();
+            let part = crate::dirty::RegionBitmap { bitmap, start };
+            let mapping = vm_memory::mmap::MmapRegionBuilder::new_with_bitmap(8192, Some(part))
+                .with_mmap_flags(libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+            let address = GuestAddress(start as u64);
+            vm_memory::GuestRegionMmap::new(mapping.build().unwrap(), address).unwrap()
+        };
+        let ram = Arc::new(GuestRam::from_regions(vec![region(0), region(8192)]).unwrap());
+        let [mut read, mut written] = [false, true].map(|it| Buffers::in_guest(ram.clone(), it));
+        read.push_guest(GuestAddress(0), 4).unwrap();
+        written.push_guest(GuestAddress(8190), 4).unwrap();
+        let last = written.split_last_byte().unwrap();
+        // The request is in flight when tracking begins, and through one round of copying.
+        bitmap.set_on(true);
+        assert_eq!(bitmap.take(), []);
+        drop((read, written));
+        assert_eq!(bitmap.marked_bytes(), 8192);
+        bitmap.take();
+        drop(last);
+        assert_eq!(bitmap.take().pop(), Some(8192..12_288));
+    }
 
     #[test]
     fn copies_cross_segments_and_stop_at_the_end() {

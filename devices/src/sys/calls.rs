@@ -8,7 +8,7 @@ use vhost::vhost_kern::vhost_binding::{VHOST_NET_SET_BACKEND, vhost_vring_file};
 use vm_memory::{GuestAddress, GuestMemoryBackend};
 
 use crate::GuestRam;
-use crate::irq::Bell;
+use crate::irq::EventNotifier;
 
 fn checked(result: libc::c_int) -> io::Result<()> {
     if result < 0 {
@@ -18,10 +18,10 @@ fn checked(result: libc::c_int) -> io::Result<()> {
     }
 }
 
-impl std::os::fd::AsFd for Bell {
+impl std::os::fd::AsFd for EventNotifier {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        // SAFETY: The bell owns the descriptor for as long as it is borrowed.
-        unsafe { BorrowedFd::borrow_raw(self.event().as_raw_fd()) }
+        // SAFETY: The notifier owns the descriptor for as long as it is borrowed.
+        unsafe { BorrowedFd::borrow_raw(self.eventfd().as_raw_fd()) }
     }
 }
 

@@ -12,13 +12,15 @@ use super::Buffers;
 const SLOTS: usize = 128;
 const REGISTER_PROBE: u8 = 8;
 
+/// Whether a request reads the file or writes it.
 #[derive(Clone, Copy)]
 pub enum Direction {
     Read,
     Write,
 }
 
-/// Each request is held, with its buffers and a `T`, until the kernel is done with it.
+/// An io_uring for one file. It holds each request, with its buffers and a `T`, until the kernel is
+/// done with it.
 pub struct Ring<T> {
     ring: IoUring,
     /// Never grows past its first capacity, since the kernel is given pointers into it.

@@ -11,8 +11,9 @@ use vm_memory::GuestAddress;
 
 use super::poller::Poller;
 use super::worker::{Backend, Worker};
-use super::{DeviceState, Fault, Link, Profile, VirtioDevice, Virtqueue, has_feature};
+use super::{DeviceCapabilities, DeviceContext, DeviceError, VirtioDevice, Virtqueue, has_feature};
 use crate::bus::value_of;
+use crate::state::{State, Versioned};
 use crate::{Buffers, GuestRam, sys};
 
 const F_STATS: u32 = 1;
@@ -24,7 +25,7 @@ const PAGES_PER_MIB: u32 = 256;
 /// Far more than a driver puts in one request.
 const MAX_REQUEST_LEN: usize = 64 << 10;
 
-/// By tag.
+/// The API's name for each statistic, indexed by its tag in the virtio specification.
 const STATISTICS: [&str; 16] = [
     "swap_in",
     "swap_out",
@@ -44,33 +45,37 @@ const STATISTICS: [&str; 16] = [
     "direct_reclaim",
 ];
 
+/// The saved state of a [`Balloon`].
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct BalloonState {
     actual_pages: u32,
 }
 
+impl Versioned for BalloonState {}
+
+/// A device through which the guest gives memory back to the host.
 pub struct Balloon {
-    worker: Worker<Pump>,
-    link: Arc<Link>,
+    worker: Worker<BalloonBackend>,
+    context: Arc<DeviceContext>,
     settings: spec::Balloon,
     actual_pages: u32,
 }
 
 impl Balloon {
     pub fn new(
-        link: Arc<Link>,
+        context: Arc<DeviceContext>,
         config: spec::Balloon,
         saved: Option<BalloonState>,
     ) -> io::Result<Self> {
-        let pump = Pump {
+        let backend = BalloonBackend {
             interval: interval(&config),
-            ..Pump::default()
+            ..BalloonBackend::default()
         };
-        let worker = Worker::spawn(&link, link.name.clone(), pump)?;
+        let worker = Worker::spawn(&context, context.name.clone(), backend)?;
         let actual_pages = saved.map_or(0, |saved| saved.actual_pages);
         Ok(Self {
             worker,
-            link,
+            context,
             settings: config,
             actual_pages,
         })
@@ -80,8 +85,8 @@ impl Balloon {
     pub fn update(&mut self, config: spec::Balloon) {
         self.settings = config;
         self.worker
-            .post(move |pump, _| pump.interval = interval(&config));
-        self.link.config_changed();
+            .post(move |backend, _| backend.interval = interval(&config));
+        self.context.config_changed();
     }
 
     pub fn statistics(&self) -> io::Result<spec::BalloonStats> {
@@ -90,7 +95,7 @@ impl Balloon {
             actual_pages: self.actual_pages,
             target_mib: self.settings.amount_mib,
             actual_mib: self.actual_pages / PAGES_PER_MIB,
-            guest: self.worker.call(|pump, _| pump.statistics.clone())?,
+            guest: self.worker.call(|backend, _| backend.statistics.clone())?,
         })
     }
 
@@ -104,13 +109,13 @@ fn interval(config: &spec::Balloon) -> Duration {
 }
 
 impl VirtioDevice for Balloon {
-    fn profile(&self) -> Profile {
+    fn capabilities(&self) -> DeviceCapabilities {
         let stats = u64::from(self.settings.stats_polling_interval_s != 0);
         let reporting = u64::from(self.settings.free_page_reporting);
         let deflate_on_oom = u64::from(self.settings.deflate_on_oom);
         let features =
             stats << F_STATS | deflate_on_oom << F_DEFLATE_ON_OOM | reporting << F_REPORTING;
-        Profile::new(
+        DeviceCapabilities::new(
             VIRTIO_ID_BALLOON,
             features,
             vec![256; (2 + stats + reporting) as usize],
@@ -141,15 +146,20 @@ impl VirtioDevice for Balloon {
         self.actual_pages = 0;
     }
 
-    fn save(&self) -> io::Result<DeviceState> {
-        Ok(DeviceState::Balloon(BalloonState {
-            actual_pages: self.actual_pages,
-        }))
+    fn save(&self, id: &str, state: &mut State) -> io::Result<()> {
+        state.put(
+            id,
+            &BalloonState {
+                actual_pages: self.actual_pages,
+            },
+        );
+        Ok(())
     }
 }
 
+/// Frees the pages that the guest names, and collects its statistics.
 #[derive(Default)]
-struct Pump {
+struct BalloonBackend {
     features: u64,
     interval: Duration,
     statistics: BTreeMap<String, u64>,
@@ -157,8 +167,8 @@ struct Pump {
     held: Option<(u16, Instant)>,
 }
 
-impl Pump {
-    fn poll_statistics(&mut self, queue: &mut Virtqueue) -> Result<(), Fault> {
+impl BalloonBackend {
+    fn poll_statistics(&mut self, queue: &mut Virtqueue) -> Result<(), DeviceError> {
         let due = self.deadline().is_some_and(|due| due <= Instant::now());
         if let Some((head, _)) = self.held.take_if(|_| due) {
             queue.complete(head, 0)?;
@@ -193,13 +203,13 @@ fn release_listed(ram: &GuestRam, list: &Buffers<'_>) {
     }
 }
 
-impl Backend for Pump {
-    fn start(&mut self, features: u64, _: &mut [Virtqueue]) -> Result<(), Fault> {
+impl Backend for BalloonBackend {
+    fn start(&mut self, features: u64, _: &mut [Virtqueue]) -> Result<(), DeviceError> {
         self.features = features;
         Ok(())
     }
 
-    fn process(&mut self, queues: &mut [Virtqueue], _: &mut Poller) -> Result<(), Fault> {
+    fn process(&mut self, queues: &mut [Virtqueue], _: &mut Poller) -> Result<(), DeviceError> {
         let ram = queues[0].ram.clone();
         // One request can be thousands of system calls, so each has a round to itself.
         if let Some(chain) = queues[0].pop()? {
@@ -231,7 +241,7 @@ impl Backend for Pump {
         Ok(())
     }
 
-    fn stop(&mut self, queues: &mut [Virtqueue]) -> Result<(), Fault> {
+    fn stop(&mut self, queues: &mut [Virtqueue]) -> Result<(), DeviceError> {
         if self.held.take().is_some() {
             queues[2].put_back(1);
         }

@@ -12,8 +12,9 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::poller::Poller;
 use super::worker::{Backend, Worker};
-use super::{DeviceState, Fault, Link, Profile, VirtioDevice, Virtqueue};
-use crate::platform::Role;
+use super::{DeviceCapabilities, DeviceContext, DeviceError, VirtioDevice, Virtqueue};
+use crate::state::{State, Versioned};
+use crate::thread::ThreadRole;
 use crate::{GuestRam, sys};
 
 const F_UNPLUGGED_INACCESSIBLE: u64 = 1 << 1;
@@ -31,8 +32,8 @@ const PLUGGED: u16 = 0;
 const UNPLUGGED: u16 = 1;
 const MIXED: u16 = 2;
 
-/// Decides whether vCPUs can reach a slot, given by its guest addresses.
-pub type Expose = Box<dyn Fn(Range<u64>, bool) -> io::Result<()> + Send>;
+/// Adds or removes the KVM memory slot for these guest addresses.
+pub type SetSlotEnabled = Box<dyn Fn(Range<u64>, bool) -> io::Result<()> + Send>;
 
 #[derive(FromBytes, IntoBytes)]
 #[repr(C)]
@@ -44,44 +45,48 @@ struct Request {
     _reserved: [u16; 3],
 }
 
+/// The saved state of a [`Mem`].
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct MemState {
     requested: u64,
     plugged: Vec<bool>,
 }
 
-/// In bytes.
+impl Versioned for MemState {}
+
+/// How many bytes the host has asked for, and how many the guest has plugged.
 #[derive(Default)]
 struct Sizes {
     requested: AtomicU64,
     plugged: AtomicU64,
 }
 
+/// A device that adds memory to a running guest, and takes it away again.
 pub struct Mem {
-    worker: Worker<Blocks>,
-    link: Arc<Link>,
+    worker: Worker<MemBackend>,
+    context: Arc<DeviceContext>,
     settings: spec::MemoryHotplug,
     start: u64,
     sizes: Arc<Sizes>,
 }
 
 impl Mem {
-    /// The range from `start` is part of guest memory, with no slot exposed yet.
+    /// The range from `start` is part of guest memory, with no slot enabled yet.
     pub fn new(
-        link: Arc<Link>,
+        context: Arc<DeviceContext>,
         config: spec::MemoryHotplug,
         start: u64,
-        expose: Expose,
+        set_slot_enabled: SetSlotEnabled,
         saved: Option<MemState>,
     ) -> io::Result<Self> {
         let sizes = Arc::<Sizes>::default();
-        let mut blocks = Blocks {
+        let mut blocks = MemBackend {
             start,
             block_len: bytes(config.block_size_mib),
             per_slot: (config.slot_size_mib / config.block_size_mib) as usize,
             plugged: vec![false; (config.total_size_mib / config.block_size_mib) as usize],
             sizes: sizes.clone(),
-            expose,
+            set_slot_enabled,
         };
         if let Some(saved) = saved {
             sizes.requested.store(saved.requested, Ordering::SeqCst);
@@ -92,10 +97,10 @@ impl Mem {
                 .into_iter()
                 .try_for_each(|(block, _)| blocks.set(block, true))?;
         }
-        let worker = Worker::spawn(&link, link.name.clone(), blocks)?;
+        let worker = Worker::spawn(&context, context.name.clone(), blocks)?;
         Ok(Self {
             worker,
-            link,
+            context,
             settings: config,
             start,
             sizes,
@@ -115,7 +120,7 @@ impl Mem {
         self.sizes
             .requested
             .store(bytes(size_mib), Ordering::SeqCst);
-        self.link.config_changed();
+        self.context.config_changed();
         Ok(())
     }
 
@@ -136,8 +141,8 @@ fn bytes(mib: u32) -> u64 {
 }
 
 impl VirtioDevice for Mem {
-    fn profile(&self) -> Profile {
-        Profile::new(VIRTIO_ID_MEM, F_UNPLUGGED_INACCESSIBLE, vec![256])
+    fn capabilities(&self) -> DeviceCapabilities {
+        DeviceCapabilities::new(VIRTIO_ID_MEM, F_UNPLUGGED_INACCESSIBLE, vec![256])
     }
 
     fn config(&self) -> Vec<u8> {
@@ -163,25 +168,30 @@ impl VirtioDevice for Mem {
     /// Plugged memory outlasts a reset of the device.
     fn reset(&mut self) {}
 
-    fn save(&self) -> io::Result<DeviceState> {
+    fn save(&self, id: &str, state: &mut State) -> io::Result<()> {
         let plugged = self.worker.call(|blocks, _| blocks.plugged.clone())?;
-        Ok(DeviceState::Mem(MemState {
-            requested: self.sizes.requested.load(Ordering::SeqCst),
-            plugged,
-        }))
+        state.put(
+            id,
+            &MemState {
+                requested: self.sizes.requested.load(Ordering::SeqCst),
+                plugged,
+            },
+        );
+        Ok(())
     }
 }
 
-struct Blocks {
+/// Answers the guest's requests to plug and unplug blocks.
+struct MemBackend {
     start: u64,
     block_len: u64,
     per_slot: usize,
     plugged: Vec<bool>,
     sizes: Arc<Sizes>,
-    expose: Expose,
+    set_slot_enabled: SetSlotEnabled,
 }
 
-impl Blocks {
+impl MemBackend {
     fn address(&self, block: usize) -> u64 {
         self.start + block as u64 * self.block_len
     }
@@ -194,7 +204,7 @@ impl Blocks {
             .clone()
             .any(|other| other != block && self.plugged[other])
         {
-            (self.expose)(self.address(slot.start)..self.address(slot.end), plugged)?;
+            (self.set_slot_enabled)(self.address(slot.start)..self.address(slot.end), plugged)?;
         }
         self.plugged[block] = plugged;
         let change = if plugged {
@@ -258,15 +268,15 @@ impl Blocks {
     }
 }
 
-impl Backend for Blocks {
-    const ROLE: Role = Role::Memory;
+impl Backend for MemBackend {
+    const ROLE: ThreadRole = ThreadRole::Memory;
 
-    fn process(&mut self, queues: &mut [Virtqueue], _: &mut Poller) -> Result<(), Fault> {
+    fn process(&mut self, queues: &mut [Virtqueue], _: &mut Poller) -> Result<(), DeviceError> {
         while let Some(chain) = queues[0].pop()? {
             let request = chain
                 .readable
                 .read_value(0)
-                .ok_or(Fault::guest("a memory request is short"))?;
+                .ok_or(DeviceError::guest("a memory request is short"))?;
             let (kind, state) = self.answer(&request, &queues[0].ram)?;
             let written = chain.writable.write(0, [kind, 0, 0, 0, state].as_bytes());
             queues[0].complete(chain.head, written)?;

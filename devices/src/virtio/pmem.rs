@@ -11,26 +11,33 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_PMEM;
 
 use super::poller::Poller;
 use super::worker::{Backend, Worker};
-use super::{DeviceState, Fault, Link, Profile, VirtioDevice, Virtqueue};
-use crate::platform::Role;
+use super::{DeviceCapabilities, DeviceContext, DeviceError, VirtioDevice, Virtqueue};
 use crate::rate::Limiter;
+use crate::state::{State, Versioned};
+use crate::thread::ThreadRole;
 
 const FLUSH: u32 = 0;
 
+/// The saved state of a [`Pmem`].
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct PmemState {
-    addresses: Range<u64>,
+    /// Where the guest has the file.
+    pub addresses: Range<u64>,
 }
 
+impl Versioned for PmemState {}
+
+/// A persistent memory device. The guest reads and writes the mapped file directly, and uses the
+/// queue only to flush it.
 pub struct Pmem {
-    worker: Worker<Flusher>,
+    worker: Worker<PmemBackend>,
     addresses: Range<u64>,
 }
 
 impl Pmem {
     /// The caller has mapped `file` at `addresses`.
     pub fn new(
-        link: Arc<Link>,
+        context: Arc<DeviceContext>,
         config: &spec::Pmem,
         file: File,
         addresses: Range<u64>,
@@ -42,26 +49,26 @@ impl Pmem {
             ));
         }
         let len = (addresses.end - addresses.start) as usize;
-        let flusher = Flusher {
+        let backend = PmemBackend {
             file,
             len,
             limiter: Limiter::new(config.rate_limiter),
         };
         Ok(Self {
-            worker: Worker::spawn(&link, link.name.clone(), flusher)?,
+            worker: Worker::spawn(&context, context.name.clone(), backend)?,
             addresses,
         })
     }
 
     pub fn set_rate_limit(&self, limit: Option<spec::RateLimiter>) {
         self.worker
-            .post(move |flusher, _| flusher.limiter = Limiter::new(limit));
+            .post(move |backend, _| backend.limiter = Limiter::new(limit));
     }
 }
 
 impl VirtioDevice for Pmem {
-    fn profile(&self) -> Profile {
-        Profile::new(VIRTIO_ID_PMEM, 0, vec![256])
+    fn capabilities(&self) -> DeviceCapabilities {
+        DeviceCapabilities::new(VIRTIO_ID_PMEM, 0, vec![256])
     }
 
     fn config(&self) -> Vec<u8> {
@@ -79,24 +86,32 @@ impl VirtioDevice for Pmem {
 
     fn reset(&mut self) {}
 
-    fn save(&self) -> io::Result<DeviceState> {
-        self.worker.call(|flusher, _| flusher.file.sync_data())??;
-        Ok(DeviceState::Pmem(PmemState {
-            addresses: self.addresses.clone(),
-        }))
+    fn flush(&self) -> io::Result<()> {
+        self.worker.call(|backend, _| backend.file.sync_data())?
+    }
+
+    fn save(&self, id: &str, state: &mut State) -> io::Result<()> {
+        self.flush()?;
+        state.put(
+            id,
+            &PmemState {
+                addresses: self.addresses.clone(),
+            },
+        );
+        Ok(())
     }
 }
 
-struct Flusher {
+struct PmemBackend {
     file: File,
     len: usize,
     limiter: Limiter,
 }
 
-impl Backend for Flusher {
-    const ROLE: Role = Role::Disk;
+impl Backend for PmemBackend {
+    const ROLE: ThreadRole = ThreadRole::Disk;
 
-    fn process(&mut self, queues: &mut [Virtqueue], _: &mut Poller) -> Result<(), Fault> {
+    fn process(&mut self, queues: &mut [Virtqueue], _: &mut Poller) -> Result<(), DeviceError> {
         while self.limiter.admits()
             && let Some(chain) = queues[0].pop()?
         {

@@ -19,15 +19,17 @@ impl MutEventSubscriber for Ready {
     }
 }
 
+/// A worker's epoll set.
+///
 /// Everything is edge-triggered: a backend notes readiness, and keeps it until a call would block.
-/// So a bell never needs reading, and a source that cannot be served now costs nothing.
+/// So an eventfd never needs reading, and a source that cannot be served now costs nothing.
 pub(super) struct Poller {
     manager: EventManager<Ready>,
     id: SubscriberId,
 }
 
 impl Poller {
-    /// For a descriptor whose only news is that there is work to look for.
+    /// The token of a descriptor that only wakes the worker, and brings no `host_event`.
     pub const WAKE: u32 = u32::MAX;
     pub const STREAM: EventSet = EventSet::IN
         .union(EventSet::OUT)

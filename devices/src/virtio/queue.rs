@@ -1,15 +1,17 @@
 //! A split virtqueue, as a backend sees it.
 
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
+use std::time::Duration;
 
 use virtio_bindings::virtio_ring::VRING_AVAIL_F_NO_INTERRUPT;
 use virtio_queue::{Queue, QueueOwnedT, QueueT};
 use vm_memory::{Bytes, GuestAddress};
 
-use super::Fault;
-use super::link::Notifier;
-use crate::irq::Bell;
+use super::DeviceError;
+use super::context::VirtioInterrupt;
+use crate::irq::EventNotifier;
 use crate::{Buffers, GuestRam};
 
 /// The most chains taken before the worker looks at its other duties.
@@ -30,6 +32,25 @@ pub struct QueueCounters {
     pub bytes_from_guest: AtomicU64,
     pub bytes_to_guest: AtomicU64,
     pub interrupts: AtomicU64,
+    /// Of a drive's queue: its reads, writes, flushes and discards.
+    pub disk: [DiskCounters; 4],
+}
+
+/// Totals of one kind of request that a disk has carried out.
+#[derive(Default)]
+pub struct DiskCounters {
+    pub requests: AtomicU64,
+    pub bytes: AtomicU64,
+    /// From when each was taken until it was answered.
+    pub nanoseconds: AtomicU64,
+}
+
+impl DiskCounters {
+    pub(super) fn count(&self, bytes: usize, time: Duration) {
+        add(&self.requests, 1);
+        add(&self.bytes, bytes);
+        add(&self.nanoseconds, time.as_nanos() as usize);
+    }
 }
 
 fn add(counter: &AtomicU64, amount: usize) {
@@ -39,23 +60,28 @@ fn add(counter: &AtomicU64, amount: usize) {
     );
 }
 
-/// Why the backend stopped taking from a queue.
+/// Why the backend last stopped taking requests. It decides whether new ones should wake the
+/// worker.
 #[derive(Clone, Copy, PartialEq)]
 enum Stopped {
-    /// For its own reasons; the driver's news does not matter to it.
+    /// It waits for something else, such as a rate limit, so new requests change nothing.
     ByChoice,
     Empty,
     RoundOver,
 }
 
+/// One queue of a started device, owned by the worker that serves it.
 pub struct Virtqueue {
     pub(super) ring: Queue,
     pub(super) ram: Arc<GuestRam>,
-    pub(super) kick: Bell,
+    pub(super) kick: EventNotifier,
+    /// What a vhost back end signals when KVM cannot turn that into an interrupt by itself.
+    pub(super) relay: Option<EventNotifier>,
     index: usize,
-    notifier: Arc<dyn Notifier>,
-    counters: Arc<QueueCounters>,
-    allowance: u16,
+    interrupt: Arc<dyn VirtioInterrupt>,
+    pub(super) counters: Arc<QueueCounters>,
+    /// How many more chains the backend may take in this round.
+    budget: u16,
     stopped: Stopped,
     /// The used index when an interrupt was last considered.
     signalled: u16,
@@ -66,8 +92,8 @@ impl Virtqueue {
         index: usize,
         ring: Queue,
         ram: Arc<GuestRam>,
-        kick: Bell,
-        notifier: Arc<dyn Notifier>,
+        kick: EventNotifier,
+        interrupt: Arc<dyn VirtioInterrupt>,
         counters: Arc<QueueCounters>,
     ) -> Self {
         let (signalled, stopped) = (ring.next_used(), Stopped::ByChoice);
@@ -75,21 +101,22 @@ impl Virtqueue {
             ring,
             ram,
             kick,
+            relay: None,
             index,
-            notifier,
+            interrupt,
             counters,
-            allowance: ROUND,
+            budget: ROUND,
             stopped,
             signalled,
         }
     }
 
     /// The next request. The backend is called again when there are more.
-    pub(super) fn pop(&mut self) -> Result<Option<Chain>, Fault> {
+    pub(super) fn pop(&mut self) -> Result<Option<Chain>, DeviceError> {
         if !self.ring.ready() {
             return Ok(None);
         }
-        if self.allowance == 0 {
+        if self.budget == 0 {
             self.stopped = Stopped::RoundOver;
             return Ok(None);
         }
@@ -97,24 +124,26 @@ impl Virtqueue {
             self.stopped = Stopped::Empty;
             return Ok(None);
         };
-        self.allowance -= 1;
+        self.budget -= 1;
         // Only a driver that submits a head again while it is in flight can get here.
         if self.outstanding() > self.ring.size() {
-            return Err(Fault::guest(
+            return Err(DeviceError::guest(
                 "more requests are in flight than the queue has entries",
             ));
         }
 
         let mut chain = Chain {
             head: descriptors.head_index(),
-            readable: Buffers::in_guest(self.ram.clone()),
-            writable: Buffers::in_guest(self.ram.clone()),
+            readable: Buffers::in_guest(self.ram.clone(), false),
+            writable: Buffers::in_guest(self.ram.clone(), true),
         };
         let mut ended = false;
         for descriptor in descriptors.take(MAX_DESCRIPTORS) {
             let writable = descriptor.is_write_only();
             if !writable && !chain.writable.is_empty() {
-                return Err(Fault::guest("a readable descriptor follows a writable one"));
+                return Err(DeviceError::guest(
+                    "a readable descriptor follows a writable one",
+                ));
             }
             let buffers = if writable {
                 &mut chain.writable
@@ -122,12 +151,14 @@ impl Virtqueue {
                 &mut chain.readable
             };
             buffers
-                .push_guest(descriptor.addr(), descriptor.len() as usize, writable)
-                .ok_or(Fault::guest("a descriptor points outside guest memory"))?;
+                .push_guest(descriptor.addr(), descriptor.len() as usize)
+                .ok_or(DeviceError::guest(
+                    "a descriptor points outside guest memory",
+                ))?;
             ended = !descriptor.has_next();
         }
         if !ended {
-            return Err(Fault::guest(
+            return Err(DeviceError::guest(
                 "a descriptor chain is broken, too long, or a loop",
             ));
         }
@@ -156,7 +187,7 @@ impl Virtqueue {
         self.stopped = Stopped::RoundOver;
     }
 
-    pub(super) fn complete(&mut self, head: u16, written: usize) -> Result<(), Fault> {
+    pub(super) fn complete(&mut self, head: u16, written: usize) -> Result<(), DeviceError> {
         self.complete_together([(head, written)])
     }
 
@@ -164,7 +195,7 @@ impl Virtqueue {
     pub(super) fn complete_together(
         &mut self,
         chains: impl IntoIterator<Item = (u16, usize)>,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), DeviceError> {
         let (used, mut next) = (self.ring.used_ring(), self.ring.next_used());
         for (head, written) in chains {
             let element = GuestAddress(used + 4 + 8 * u64::from(next % self.ring.size()));
@@ -181,13 +212,13 @@ impl Virtqueue {
     }
 
     /// Interrupts the guest if there are completions that it wants to hear of.
-    pub(super) fn signal(&mut self) -> Result<(), Fault> {
+    pub(super) fn signal(&mut self) -> Result<(), DeviceError> {
         let new = self.ring.next_used();
         let old = std::mem::replace(&mut self.signalled, new);
         if old == new {
             return Ok(());
         }
-        // The used index must be visible before the driver's wish is read.
+        // The used index must be visible before we read whether the driver wants an interrupt.
         fence(Ordering::SeqCst);
         let field = |offset: u64| {
             self.ram.load::<u16>(
@@ -203,33 +234,44 @@ impl Virtqueue {
         };
         if wanted {
             add(&self.counters.interrupts, 1);
-            self.notifier.queue_used(self.index);
+            self.interrupt.queue_used(self.index);
         }
         Ok(())
     }
 
-    pub(super) fn direct_bell(&self) -> Option<Bell> {
-        self.notifier.direct_bell(self.index)
+    /// The eventfd with which a vhost back end asks for an interrupt. An INTx interrupt must also
+    /// set the ISR register, so it goes through the worker.
+    pub(super) fn call_eventfd(&mut self) -> io::Result<EventNotifier> {
+        Ok(match self.interrupt.irqfd(self.index) {
+            Some(irqfd) => irqfd,
+            None => self.relay.insert(EventNotifier::new()?).clone(),
+        })
     }
 
-    pub(super) fn driver_index(&self) -> Result<u16, Fault> {
+    pub(super) fn relay_interrupt(&self) {
+        if self.relay.as_ref().is_some_and(EventNotifier::clear) {
+            self.interrupt.queue_used(self.index);
+        }
+    }
+
+    pub(super) fn driver_index(&self) -> Result<u16, DeviceError> {
         Ok(self.ring.avail_idx(&*self.ram, Ordering::Acquire)?.0)
     }
 
-    pub(super) fn has_more(&self) -> Result<bool, Fault> {
+    pub(super) fn has_more(&self) -> Result<bool, DeviceError> {
         Ok(self.driver_index()? != self.ring.next_avail())
     }
 
     pub(super) fn begin_round(&mut self) {
-        (self.allowance, self.stopped) = (ROUND, Stopped::ByChoice);
+        (self.budget, self.stopped) = (ROUND, Stopped::ByChoice);
     }
 
     pub(super) fn was_used(&self) -> bool {
-        self.allowance != ROUND || self.signalled != self.ring.next_used()
+        self.budget != ROUND || self.signalled != self.ring.next_used()
     }
 
     /// Whether the backend would now find something that it asked for.
-    pub(super) fn has_news(&self) -> Result<bool, Fault> {
+    pub(super) fn has_work(&self) -> Result<bool, DeviceError> {
         Ok(match self.stopped {
             Stopped::ByChoice => false,
             Stopped::Empty => self.has_more()?,
@@ -237,7 +279,7 @@ impl Virtqueue {
         })
     }
 
-    pub(super) fn suppress_kicks(&mut self) -> Result<(), Fault> {
+    pub(super) fn suppress_kicks(&mut self) -> Result<(), DeviceError> {
         if self.ring.ready() {
             self.ring.disable_notification(&*self.ram)?;
         }
@@ -245,7 +287,7 @@ impl Virtqueue {
     }
 
     /// Asks for a kick with the next request, if the backend waits for one.
-    pub(super) fn request_kick(&mut self) -> Result<(), Fault> {
+    pub(super) fn request_kick(&mut self) -> Result<(), DeviceError> {
         if self.stopped == Stopped::Empty {
             self.ring.enable_notification(&*self.ram)?;
         }

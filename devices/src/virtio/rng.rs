@@ -8,28 +8,30 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_RNG;
 
 use super::poller::Poller;
 use super::worker::{Backend, Worker};
-use super::{DeviceState, Fault, Link, Profile, VirtioDevice, Virtqueue};
+use super::{DeviceCapabilities, DeviceContext, DeviceError, VirtioDevice, Virtqueue};
 use crate::rate::Limiter;
+use crate::state::State;
 
 /// A device may fill less than it is offered.
-const MOST_PER_REQUEST: usize = 64 << 10;
+const MAX_REQUEST_LEN: usize = 64 << 10;
 
-pub struct Rng(Worker<Source>);
+/// A device that gives the guest the host's random numbers.
+pub struct Rng(Worker<RngBackend>);
 
 impl Rng {
-    pub fn new(link: Arc<Link>, config: &spec::Entropy) -> io::Result<Self> {
+    pub fn new(context: Arc<DeviceContext>, config: &spec::Entropy) -> io::Result<Self> {
         Worker::spawn(
-            &link,
-            link.name.clone(),
-            Source(Limiter::new(config.rate_limiter)),
+            &context,
+            context.name.clone(),
+            RngBackend(Limiter::new(config.rate_limiter)),
         )
         .map(Self)
     }
 }
 
 impl VirtioDevice for Rng {
-    fn profile(&self) -> Profile {
-        Profile::new(VIRTIO_ID_RNG, 0, vec![256])
+    fn capabilities(&self) -> DeviceCapabilities {
+        DeviceCapabilities::new(VIRTIO_ID_RNG, 0, vec![256])
     }
 
     fn config(&self) -> Vec<u8> {
@@ -46,19 +48,19 @@ impl VirtioDevice for Rng {
 
     fn reset(&mut self) {}
 
-    fn save(&self) -> io::Result<DeviceState> {
-        Ok(DeviceState::Rng)
+    fn save(&self, _: &str, _: &mut State) -> io::Result<()> {
+        Ok(())
     }
 }
 
-struct Source(Limiter);
+struct RngBackend(Limiter);
 
-impl Backend for Source {
-    fn process(&mut self, queues: &mut [Virtqueue], _: &mut Poller) -> Result<(), Fault> {
+impl Backend for RngBackend {
+    fn process(&mut self, queues: &mut [Virtqueue], _: &mut Poller) -> Result<(), DeviceError> {
         while self.0.admits()
             && let Some(chain) = queues[0].pop()?
         {
-            let mut bytes = vec![0; chain.writable.len().min(MOST_PER_REQUEST)];
+            let mut bytes = vec![0; chain.writable.len().min(MAX_REQUEST_LEN)];
             crate::fill_random(&mut bytes)?;
             self.0.charge(bytes.len());
             queues[0].complete(chain.head, chain.writable.write(0, &bytes))?;

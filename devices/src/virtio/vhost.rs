@@ -4,12 +4,13 @@ use std::sync::atomic::Ordering;
 
 use vhost::{VhostBackend, VhostUserMemoryRegionInfo, VringConfigData};
 use virtio_queue::QueueT;
-use vm_memory::bitmap::Bitmap;
 use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
 
-use super::{Fault, Virtqueue};
+use super::{DeviceError, Virtqueue};
 use crate::GuestRam;
-use crate::irq::Bell;
+
+/// Has the back end log its writes to the used ring too.
+const VHOST_VRING_F_LOG: u32 = 1;
 
 /// How a back end wants to be told where a ring is.
 #[derive(Clone, Copy)]
@@ -18,7 +19,7 @@ pub enum Addresses {
     Host,
 }
 
-pub fn share_memory(backend: &impl VhostBackend, ram: &GuestRam) -> Result<(), Fault> {
+pub fn share_memory(backend: &impl VhostBackend, ram: &GuestRam) -> Result<(), DeviceError> {
     let describe = |region: &vm_memory::GuestRegionMmap<_>| VhostUserMemoryRegionInfo {
         guest_phys_addr: region.start_addr().0,
         memory_size: region.len(),
@@ -33,12 +34,14 @@ pub fn share_memory(backend: &impl VhostBackend, ram: &GuestRam) -> Result<(), F
 }
 
 /// Kick the queue once the back end runs it, as requests may be waiting from before a pause.
-pub fn hand_over(
+pub fn start_vring(
     backend: &impl VhostBackend,
     index: usize,
-    queue: &Virtqueue,
+    queue: &mut Virtqueue,
     addresses: Addresses,
-) -> Result<(), Fault> {
+    is_logged: bool,
+) -> Result<(), DeviceError> {
+    let call = queue.call_eventfd()?;
     let ring = &queue.ring;
     let address = |guest: u64| match addresses {
         Addresses::Guest => Ok(guest),
@@ -50,35 +53,28 @@ pub fn hand_over(
     let layout = VringConfigData {
         queue_max_size: ring.max_size(),
         queue_size: ring.size(),
-        flags: 0,
+        flags: if is_logged { VHOST_VRING_F_LOG } else { 0 },
         desc_table_addr: address(ring.desc_table())?,
         used_ring_addr: address(ring.used_ring())?,
         avail_ring_addr: address(ring.avail_ring())?,
-        log_addr: None,
+        log_addr: is_logged.then(|| ring.used_ring()),
     };
     backend.set_vring_num(index, ring.size())?;
     backend.set_vring_addr(index, &layout)?;
     backend.set_vring_base(index, ring.next_avail())?;
-    // A driver that polls has no vector, but the back end still needs a bell to ring.
-    let call = queue.direct_bell().map_or_else(Bell::new, Ok)?;
-    backend.set_vring_call(index, call.event())?;
-    Ok(backend.set_vring_kick(index, queue.kick.event())?)
+    backend.set_vring_call(index, call.eventfd())?;
+    Ok(backend.set_vring_kick(index, queue.kick.eventfd())?)
 }
 
-pub fn take_back(
+pub fn stop_vring(
     backend: &impl VhostBackend,
     index: usize,
     queue: &mut Virtqueue,
-) -> Result<(), Fault> {
+) -> Result<(), DeviceError> {
     queue
         .ring
         .set_next_avail(backend.get_vring_base(index)? as u16);
     let used = queue.ring.used_idx(&*queue.ram, Ordering::Acquire)?;
     queue.ring.set_next_used(used.0);
-    // The back end keeps no log of what it wrote.
-    queue
-        .ram
-        .iter()
-        .for_each(|region| region.bitmap().mark_dirty(0, region.len() as usize));
     Ok(())
 }

@@ -8,15 +8,15 @@ use std::time::{Duration, Instant};
 use event_manager::EventSet;
 
 use super::poller::Poller;
-use super::{Fault, Link, Virtqueue};
-use crate::irq::Bell;
-use crate::platform::{Role, Thread};
+use super::{DeviceContext, DeviceError, Virtqueue};
+use crate::irq::EventNotifier;
+use crate::thread::{Thread, ThreadRole};
 
-const READER_PATIENCE: Duration = Duration::from_millis(500);
+const READER_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// The half of a device that moves data. All of it runs on the worker's thread.
 pub(super) trait Backend: Send + 'static {
-    const ROLE: Role = Role::Device;
+    const ROLE: ThreadRole = ThreadRole::Device;
     /// Something outside the VMM serves the queues, and hears their kicks.
     const OFFLOADED: bool = false;
 
@@ -25,18 +25,19 @@ pub(super) trait Backend: Send + 'static {
         Ok(())
     }
 
-    /// News of a watched descriptor. It comes while the device is stopped, too.
+    /// A watched descriptor is ready. This is called while the device is stopped, too.
     fn host_event(&mut self, _token: u32, _events: EventSet, _poller: &mut Poller) {}
 
-    fn start(&mut self, _features: u64, _queues: &mut [Virtqueue]) -> Result<(), Fault> {
+    fn start(&mut self, _features: u64, _queues: &mut [Virtqueue]) -> Result<(), DeviceError> {
         Ok(())
     }
 
     /// Does all that can be done without waiting.
-    fn process(&mut self, queues: &mut [Virtqueue], poller: &mut Poller) -> Result<(), Fault>;
+    fn process(&mut self, queues: &mut [Virtqueue], poller: &mut Poller)
+    -> Result<(), DeviceError>;
 
     /// Completes or puts back every chain that was taken.
-    fn stop(&mut self, _queues: &mut [Virtqueue]) -> Result<(), Fault> {
+    fn stop(&mut self, _queues: &mut [Virtqueue]) -> Result<(), DeviceError> {
         Ok(())
     }
 
@@ -56,28 +57,29 @@ pub(super) trait Backend: Send + 'static {
     }
 
     /// Why work is not getting done, although the thread is alive.
-    fn trouble(&self) -> Option<String> {
+    fn health_error(&self) -> Option<String> {
         None
     }
 }
 
-type Job<B> = Box<dyn FnOnce(&mut Runner<B>) + Send>;
+type Job<B> = Box<dyn FnOnce(&mut WorkerLoop<B>) + Send>;
 
+/// Where other threads leave jobs for a worker.
 struct Mailbox<B> {
     jobs: Sender<Job<B>>,
-    bell: Bell,
+    notifier: EventNotifier,
 }
 
 impl<B> Mailbox<B> {
     fn send<R: Send + 'static>(
         &self,
-        job: impl FnOnce(&mut Runner<B>) -> R + Send + 'static,
+        job: impl FnOnce(&mut WorkerLoop<B>) -> R + Send + 'static,
     ) -> Receiver<R> {
         let (reply, answer) = mpsc::sync_channel(1);
         let _ = self
             .jobs
             .send(Box::new(move |runner| drop(reply.send(job(runner)))));
-        self.bell.ring();
+        self.notifier.signal();
         answer
     }
 }
@@ -86,20 +88,20 @@ impl<B> Mailbox<B> {
 pub(super) struct Worker<B: Backend>(Arc<Mailbox<B>>);
 
 impl<B: Backend> Worker<B> {
-    pub fn spawn(link: &Arc<Link>, name: String, backend: B) -> io::Result<Self> {
+    pub fn spawn(context: &Arc<DeviceContext>, name: String, backend: B) -> io::Result<Self> {
         let (jobs, inbox) = mpsc::channel();
         let mailbox = Arc::new(Mailbox {
             jobs,
-            bell: Bell::new()?,
+            notifier: EventNotifier::new()?,
         });
         let mut poller = Poller::new()?;
-        poller.watch(&mailbox.bell, Poller::WAKE, EventSet::IN)?;
-        let mut runner = Runner {
+        poller.watch(&mailbox.notifier, Poller::WAKE, EventSet::IN)?;
+        let mut runner = WorkerLoop {
             backend,
             poller,
             inbox,
-            _bell: mailbox.bell.clone(),
-            link: link.clone(),
+            _notifier: mailbox.notifier.clone(),
+            context: context.clone(),
             queues: Vec::new(),
             running: false,
             polling: false,
@@ -107,14 +109,14 @@ impl<B: Backend> Worker<B> {
             finished: false,
         };
         let probed = mailbox.clone();
-        link.platform.spawn(Thread {
+        context.request_thread(Thread {
             name,
             role: B::ROLE,
             probe: Arc::new(move || probed.send(|runner| runner.health())),
             body: Box::new(move |confine| {
                 let prepared = runner.backend.prepare(&mut runner.poller);
                 confine();
-                runner.check(prepared.map_err(Fault::from));
+                runner.check(prepared.map_err(DeviceError::from));
                 runner.run();
             }),
         });
@@ -126,7 +128,7 @@ impl<B: Backend> Worker<B> {
     }
 
     pub fn stop(&self) -> Vec<Virtqueue> {
-        self.0.send(Runner::stop).recv().unwrap_or_default()
+        self.0.send(WorkerLoop::stop).recv().unwrap_or_default()
     }
 
     /// Runs `job` on the worker's thread, after all earlier jobs.
@@ -158,13 +160,15 @@ impl<B: Backend> Drop for Worker<B> {
     }
 }
 
-struct Runner<B> {
+/// A backend with its queues, as the worker's thread holds them.
+struct WorkerLoop<B> {
     backend: B,
     poller: Poller,
     inbox: Receiver<Job<B>>,
-    /// Closing it would take back the ring that announces the last job.
-    _bell: Bell,
-    link: Arc<Link>,
+    /// Keeps the mailbox's eventfd open. Closing it would drop it from epoll, and with it the
+    /// wake-up for the last job.
+    _notifier: EventNotifier,
+    context: Arc<DeviceContext>,
     queues: Vec<Virtqueue>,
     running: bool,
     /// The last gap between requests was shorter than the poll window, so the next may be too.
@@ -173,7 +177,7 @@ struct Runner<B> {
     finished: bool,
 }
 
-impl<B: Backend> Runner<B> {
+impl<B: Backend> WorkerLoop<B> {
     fn run(&mut self) {
         let mut events = Vec::new();
         let mut last_work = Instant::now();
@@ -183,32 +187,35 @@ impl<B: Backend> Runner<B> {
                 job(self);
             }
             if self.finished {
-                return self.linger();
+                return self.drain_output();
             }
             if !self.running {
                 self.poller.wait(None, &mut events);
                 continue;
             }
-            let window = self.link.poll_window.get();
+            let window = self.context.poll_window.get();
             let served = self.serve(window, &mut last_work).and_then(|()| {
-                if !window.is_zero() && self.backend.is_flooded() && !self.has_news()? {
+                if !window.is_zero() && self.backend.is_flooded() && !self.has_work()? {
                     std::thread::sleep(window);
                     self.poller.wait(Some(Duration::ZERO), &mut events);
                     return Ok(());
                 }
                 let poll_until = self.polling.then(|| last_work + window);
-                self.await_news(poll_until, &mut events)
+                self.wait_for_work(poll_until, &mut events)
             });
             self.check(served);
         }
     }
 
-    /// Runs the backend until it is idle, or for long enough that the mail is due.
-    fn serve(&mut self, window: Duration, last_work: &mut Instant) -> Result<(), Fault> {
+    /// Runs the backend until it is idle, or for so long that the mailbox needs a look.
+    fn serve(&mut self, window: Duration, last_work: &mut Instant) -> Result<(), DeviceError> {
         if !B::OFFLOADED && !std::mem::replace(&mut self.kicks_suppressed, true) {
             self.queues
                 .iter_mut()
                 .try_for_each(Virtqueue::suppress_kicks)?;
+        }
+        if B::OFFLOADED {
+            self.queues.iter().for_each(Virtqueue::relay_interrupt);
         }
         let began = Instant::now();
         loop {
@@ -221,24 +228,24 @@ impl<B: Backend> Runner<B> {
             // A sleep and its wake-up are part of the gap, so allow for them.
             self.polling = began.saturating_duration_since(*last_work) < 2 * window;
             *last_work = Instant::now();
-            if *last_work - began > Duration::from_micros(100) || !self.has_news()? {
+            if *last_work - began > Duration::from_micros(100) || !self.has_work()? {
                 return Ok(());
             }
         }
     }
 
-    fn await_news(
+    fn wait_for_work(
         &mut self,
         poll_until: Option<Instant>,
         events: &mut Vec<(u32, EventSet)>,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), DeviceError> {
         loop {
             let polling = poll_until.is_some_and(|end| Instant::now() < end);
-            if !polling && !self.has_news()? {
+            if !polling && !self.has_work()? {
                 break;
             }
             self.poller.wait(Some(Duration::ZERO), events);
-            if !events.is_empty() || self.has_news()? {
+            if !events.is_empty() || self.has_work()? {
                 return Ok(());
             }
         }
@@ -246,8 +253,8 @@ impl<B: Backend> Runner<B> {
         self.queues
             .iter_mut()
             .try_for_each(Virtqueue::request_kick)?;
-        // A request that came just before the driver saw our wish brings no kick.
-        let timeout = match self.has_news()? {
+        // A request that came just before the driver saw that we want kicks brings none.
+        let timeout = match self.has_work()? {
             true => Some(Duration::ZERO),
             false => self
                 .backend
@@ -258,11 +265,11 @@ impl<B: Backend> Runner<B> {
         Ok(())
     }
 
-    /// Lets slow readers have the rest, for as long as they keep reading.
-    fn linger(&mut self) {
+    /// Lets slow readers on the host have the rest of the output, for as long as they keep reading.
+    fn drain_output(&mut self) {
         let (mut events, began) = (Vec::new(), Instant::now());
-        while self.backend.has_unsent() && began.elapsed() < 20 * READER_PATIENCE {
-            self.poller.wait(Some(READER_PATIENCE), &mut events);
+        while self.backend.has_unsent() && began.elapsed() < 20 * READER_TIMEOUT {
+            self.poller.wait(Some(READER_TIMEOUT), &mut events);
             if events.is_empty() {
                 return;
             }
@@ -276,19 +283,30 @@ impl<B: Backend> Runner<B> {
         }
     }
 
-    fn has_news(&self) -> Result<bool, Fault> {
+    fn has_work(&self) -> Result<bool, DeviceError> {
         self.queues
             .iter()
-            .try_fold(false, |news, queue| Ok(news || queue.has_news()?))
+            .try_fold(false, |found, queue| Ok(found || queue.has_work()?))
+    }
+
+    /// What tells the worker that a queue needs it.
+    fn wake_source(queue: &Virtqueue) -> Option<&EventNotifier> {
+        match B::OFFLOADED {
+            true => queue.relay.as_ref(),
+            false => Some(&queue.kick),
+        }
     }
 
     fn start(&mut self, features: u64, queues: Vec<Virtqueue>) {
         (self.queues, self.running, self.kicks_suppressed) = (queues, true, false);
-        let mut heard = self.queues.iter().filter(|_| !B::OFFLOADED);
-        let started = heard
-            .try_for_each(|queue| self.poller.watch(&queue.kick, Poller::WAKE, EventSet::IN))
-            .map_err(Fault::from)
-            .and_then(|()| self.backend.start(features, &mut self.queues));
+        let started = self
+            .backend
+            .start(features, &mut self.queues)
+            .and_then(|()| {
+                let mut sources = self.queues.iter().filter_map(Self::wake_source);
+                Ok(sources
+                    .try_for_each(|source| self.poller.watch(source, Poller::WAKE, EventSet::IN))?)
+            });
         self.check(started);
     }
 
@@ -303,35 +321,37 @@ impl<B: Backend> Runner<B> {
         std::mem::take(&mut self.queues)
     }
 
-    fn halt(&mut self) -> Result<(), Fault> {
+    fn halt(&mut self) -> Result<(), DeviceError> {
         if !std::mem::take(&mut self.running) {
             return Ok(());
         }
         self.queues
             .iter()
-            .for_each(|queue| self.poller.unwatch(&queue.kick));
+            .filter_map(Self::wake_source)
+            .for_each(|source| self.poller.unwatch(source));
         self.backend.stop(&mut self.queues)?;
+        self.queues.iter().for_each(Virtqueue::relay_interrupt);
         self.queues
             .iter_mut()
             .filter(|_| !B::OFFLOADED)
             .try_for_each(Virtqueue::signal)
     }
 
-    fn check(&mut self, result: Result<(), Fault>) {
-        if let Err(fault) = result {
-            // The first fault is the one worth telling.
+    fn check(&mut self, result: Result<(), DeviceError>) {
+        if let Err(error) = result {
+            // The first error is the one worth telling.
             let _ = self.halt();
-            self.link.fail(&fault);
+            self.context.fail(&error);
         }
     }
 
     fn health(&self) -> Result<(), String> {
         let failure = self
-            .link
+            .context
             .failure()
-            .map(|fault| format!("needs a reset: {fault}"));
+            .map(|error| format!("needs a reset: {error}"));
         failure
-            .or_else(|| self.backend.trouble())
+            .or_else(|| self.backend.health_error())
             .map_or(Ok(()), Err)
     }
 }

@@ -1,8 +1,9 @@
 //! What a caller asks of the pod's network.
 
+use std::net::IpAddr;
 use std::str::FromStr;
 
-use ipnet::Ipv4Net;
+use ipnet::{IpNet, Ipv4Net};
 use serde::{Deserialize, Serialize};
 
 use crate::Mac;
@@ -24,6 +25,8 @@ pub enum Binding {
     Tap,
     /// No interface.
     None,
+    /// The host's own sockets, through passt. `husk run` sets it up, and not the jailer.
+    User,
 }
 
 /// One guest interface to set up.
@@ -40,8 +43,17 @@ pub struct NetworkRequest {
     /// For masquerade: the network between pod and guest.
     pub subnet: Option<Ipv4Net>,
     pub queue_pairs: u16,
-    /// Whether the VMM is also lent `/dev/vhost-net`.
+    /// Whether the VMM is also passed `/dev/vhost-net`.
     pub vhost: bool,
+    /// For a tap: the addresses that the guest's agent sets. The jailer is not told of these.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub addresses: Vec<IpNet>,
+    /// For a tap: likewise, where its default routes lead.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub gateways: Vec<IpAddr>,
+    /// For user: whether the guest reaches the host's loopback, at its gateway's address.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub host_loopback: bool,
 }
 
 impl NetworkRequest {
@@ -54,13 +66,28 @@ impl NetworkRequest {
             subnet: None,
             queue_pairs: 1,
             vhost: false,
+            addresses: Vec::new(),
+            gateways: Vec::new(),
+            host_loopback: false,
         }
     }
 
     /// Checks that the fields fit together.
     pub fn validate(&self) -> Result<(), String> {
+        let is_user = self.binding == Binding::User;
+        let is_on_link = |gateway| self.addresses.iter().any(|it| it.contains(gateway));
         let problem = if self.binding == Binding::Tap && self.interface.is_none() {
             "an existing tap needs its name, as in tap=NAME".into()
+        } else if is_user && !self.ports.is_empty() {
+            "the user binding publishes ports with -p HOST:GUEST".into()
+        } else if is_user && (self.interface.is_some() || self.vhost || self.queue_pairs != 1) {
+            "the user binding takes only the options mac=MAC and host-loopback".into()
+        } else if !is_user && self.host_loopback {
+            "host-loopback belongs to the user binding only".into()
+        } else if self.binding != Binding::Tap && !self.addresses.is_empty() {
+            "an address can be given only with tap=NAME".into()
+        } else if let Some(gateway) = self.gateways.iter().find(|&it| !is_on_link(it)) {
+            format!("the gateway {gateway} is not in the subnet of any address=")
         } else if self.binding != Binding::Masquerade
             && (!self.ports.is_empty() || self.subnet.is_some())
         {
@@ -95,12 +122,17 @@ impl FromStr for NetworkRequest {
             Some(("bridge", None)) => Self::new(Binding::Bridge),
             Some(("masquerade", None)) => Self::new(Binding::Masquerade),
             Some(("tc", None)) => Self::new(Binding::Tc),
+            Some(("user", None)) => Self::new(Binding::User),
             Some(("none", None)) => Self::new(Binding::None),
             Some(("tap" | "macvtap", name)) => Self {
                 interface: name.map(Into::into),
                 ..Self::new(Binding::Tap)
             },
-            _ => return Err("the binding must be bridge, masquerade, tc, none or tap=NAME".into()),
+            _ => {
+                return Err(
+                    "the binding must be bridge, masquerade, tc, user, none or tap=NAME".into(),
+                );
+            }
         };
         for part in parts {
             match part {
@@ -117,9 +149,18 @@ impl FromStr for NetworkRequest {
                         .map_err(|_| format!("{count:?} is not a number of queues"))?;
                 }
                 ("vhost", None) => request.vhost = true,
+                ("host-loopback", None) => request.host_loopback = true,
+                ("address", Some(address)) => {
+                    let wrong = |_| format!("{address:?} is not an address such as 10.0.0.2/24");
+                    request.addresses.push(address.parse().map_err(wrong)?);
+                }
+                ("gateway", Some(gateway)) => {
+                    let wrong = |_| format!("{gateway:?} is not an address such as 10.0.0.1");
+                    request.gateways.push(gateway.parse().map_err(wrong)?);
+                }
                 (key, _) => {
                     return Err(format!(
-                        "{key:?} is not one of the options interface=NAME, mac=MAC, port=PORT, subnet=CIDR, queues=N and vhost"
+                        "{key:?} is not one of the options interface=NAME, mac=MAC, port=PORT, subnet=CIDR, address=CIDR, gateway=ADDRESS, queues=N, vhost and host-loopback"
                     ));
                 }
             }
@@ -197,6 +238,15 @@ mod tests {
             ("tc,queues=0", "1 to 32"),
             ("tc,mac=01:00:00:00:00:01", "unicast"),
             ("tc,mac=02:00", "not a MAC"),
+            ("user,port=80", "with -p"),
+            ("user,vhost", "takes only"),
+            ("tc,host-loopback", "user binding only"),
+            ("user,address=10.0.0.2/24", "only with tap"),
+            ("tap=a,address=10.0.0.2", "10.0.0.2/24"),
+            (
+                "tap=a,address=10.0.0.2/24,gateway=10.0.1.1",
+                "not in the subnet",
+            ),
             ("tc,speed=9", "\"speed\""),
         ] {
             let error = text.parse::<NetworkRequest>().unwrap_err();

@@ -53,6 +53,15 @@ impl Dns {
         }
         dns
     }
+
+    /// Searches `SUBDOMAIN.NAMESPACE.svc...` first, where a pod with that subdomain has its name.
+    pub fn search_subdomain(&mut self, subdomain: &str) {
+        let is_namespace = |name: &&String| name.split('.').nth(1) == Some("svc");
+        let namespace = self.search.iter().find(is_namespace);
+        let name = namespace.map(|namespace| format!("{subdomain}.{namespace}"));
+        self.search
+            .splice(..0, name.filter(|name| is_domain_name(name)));
+    }
 }
 
 /// Whether the name fits DNS's wire format.
@@ -68,11 +77,13 @@ mod tests {
     fn resolv_conf_is_read_as_the_c_library_reads_it() {
         let text = "# by the kubelet\r\nsearch old\nnameserver\t10.96.0.10 # dns\r\nnameserver 127.0.0.53\n\
                     nameserver fe80::1%eth0\nsearch ns.svc. a..b . svc ; note\noptions ndots:5";
-        let dns = Dns::new(text, Some("vm".into()));
+        let mut dns = Dns::new(text, Some("vm".into()));
         assert_eq!(
             dns.servers,
             ["10.96.0.10", "fe80::1"].map(|text| text.parse::<IpAddr>().unwrap())
         );
         assert_eq!(dns.search, ["ns.svc", "svc"]);
+        dns.search_subdomain("vms");
+        assert_eq!(dns.search, ["vms.ns.svc", "ns.svc", "svc"]);
     }
 }

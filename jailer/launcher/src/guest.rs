@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 /// One of the guest's interfaces, as the jailer has set it up.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct GuestInterface {
-    /// The name under which the tap is lent to the VMM: the API's `host_dev_name`.
+    /// The name under which the tap is passed to the VMM: the API's `host_dev_name`.
     pub name: String,
     /// The API's `guest_mac`. With an existing tap, any address will do.
     pub mac: Option<Mac>,
@@ -25,6 +25,22 @@ pub struct GuestInterface {
     pub neighbours: Vec<Neighbour>,
     /// The IPv6 gateways, as router advertisements present them.
     pub routers: Vec<Router>,
+    /// Under masquerade: the pod's addresses, at which others reach the guest.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub pod_addresses: Vec<IpAddr>,
+    /// How the interface differs from the one that was asked for. The user should see it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub note: Option<String>,
+}
+
+impl GuestInterface {
+    /// The addresses at which the guest is reached from outside its pod.
+    pub fn external_addresses(&self) -> Vec<IpAddr> {
+        match &self.pod_addresses[..] {
+            [] => self.addresses.iter().map(IpNet::addr).collect(),
+            translated => translated.into(),
+        }
+    }
 }
 
 /// A route; without a gateway the destination is on the link.

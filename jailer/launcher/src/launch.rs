@@ -1,8 +1,8 @@
-//! Reaches a jailer, and takes the launcher's part in the handshake.
+//! Connects to a jailer, and carries out the launcher's side of the handshake.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileTypeExt;
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -12,13 +12,13 @@ use std::{env, fs, io, thread};
 use rustix::process::{Gid, Uid, geteuid, getpid, set_child_subreaper};
 use rustix::thread::{CapabilitySet, CapabilitySets};
 
-use crate::protocol::{self, Answer, Consent, Knock, Request};
-use crate::{Dns, Responder, Vm};
+use crate::protocol::{self, AuthRequest, JailerMessage, LaunchOptions, LaunchRequest};
+use crate::{Dns, Responder, VmmProcess};
 
 /// Whom the VMM runs as when root launches it outside Kubernetes.
 const NOBODY: u32 = 65534;
-/// How long `husk-node` may be away, as it is during an upgrade.
-const NODE_PATIENCE: Duration = Duration::from_secs(60);
+/// How long to wait for `husk-node` to come back, as during its upgrade.
+const NODE_RESTART_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Why no VMM was started.
 #[derive(Debug, thiserror::Error)]
@@ -30,21 +30,22 @@ pub enum Error {
     Io { step: String, cause: io::Error },
 }
 
-fn failed<E: Into<io::Error>>(step: impl Into<String>) -> impl FnOnce(E) -> Error {
+fn io_error<E: Into<io::Error>>(step: impl Into<String>) -> impl FnOnce(E) -> Error {
     |cause| Error::Io {
         step: step.into(),
         cause: cause.into(),
     }
 }
 
-/// Who starts the jailer.
+/// How the launcher reaches a jailer, which depends on who starts that.
 #[derive(Clone)]
-pub enum Route {
-    /// `husk-node` does, for a container that was allocated a slot.
+pub enum LaunchMethod {
+    /// `husk-node` starts it, for a container that was allocated a slot.
     Node { socket: PathBuf, secret: String },
-    /// Someone else does, with `--pod-socket` and this path.
+    /// An operator starts it, with `--pod-socket` and this path.
     Listen(PathBuf),
-    /// This process does. Without the privilege for a jail, the VMM runs under Landlock in `work_dir`.
+    /// This process starts it. Without the privilege for a jail, the VMM runs under Landlock in
+    /// `work_dir`.
     Local {
         jailer: PathBuf,
         vmm: PathBuf,
@@ -52,8 +53,8 @@ pub enum Route {
     },
 }
 
-impl Route {
-    /// The way to `husk-node`, if it has given this container one.
+impl LaunchMethod {
+    /// The method `Node`, if `husk-node` has put its socket in this container's environment.
     pub fn from_environment() -> Option<Self> {
         Some(Self::Node {
             socket: env::var_os(protocol::SOCKET_VARIABLE)?.into(),
@@ -62,9 +63,9 @@ impl Route {
     }
 }
 
-/// What the VMM gets from its launcher.
+/// The descriptors that a launcher passes to its VMM.
 #[derive(Debug, Clone, Copy)]
-pub struct Handover<'a> {
+pub struct VmmDescriptors<'a> {
     /// The serial port's input.
     pub stdin: BorrowedFd<'a>,
     /// The serial port's output.
@@ -87,27 +88,31 @@ pub fn in_pod() -> bool {
 /// Has a jailed VMM started in this process's namespaces and cgroup.
 ///
 /// If the guest is given addresses, this starts a thread that serves them until the VMM ends.
-pub fn launch(route: &Route, request: &Request, handover: Handover) -> Result<Vm, Error> {
-    let (stream, jailer) = match route {
-        Route::Node { socket, secret } => (knock(socket, secret)?, None),
-        Route::Listen(path) => (
-            accept(path).map_err(failed(format!("listen on {}", path.display())))?,
+pub fn launch(
+    method: &LaunchMethod,
+    request: &LaunchOptions,
+    vmm_fds: VmmDescriptors,
+) -> Result<VmmProcess, Error> {
+    let (stream, jailer) = match method {
+        LaunchMethod::Node { socket, secret } => (connect_to_node(socket, secret)?, None),
+        LaunchMethod::Listen(path) => (
+            accept(path).map_err(io_error(format!("listen on {}", path.display())))?,
             None,
         ),
-        Route::Local {
+        LaunchMethod::Local {
             jailer,
             vmm,
             work_dir,
         } => {
             let (stream, child) = spawn(jailer, vmm, work_dir)
-                .map_err(failed(format!("start {}", jailer.display())))?;
+                .map_err(io_error(format!("start {}", jailer.display())))?;
             (stream, Some(child))
         }
     };
-    let result = shake_hands(stream, request, handover);
+    let result = handshake(stream, request, vmm_fds);
     if let Some(mut jailer) = jailer {
         let output = jailer.stderr.take().map(io::read_to_string);
-        let status = jailer.wait().map_err(failed("wait for the jailer"))?;
+        let status = jailer.wait().map_err(io_error("wait for the jailer"))?;
         // A jailer that failed before the handshake could say why only here.
         if let (Err(Error::Io { .. }), Some(Ok(output))) = (&result, output)
             && !status.success()
@@ -119,10 +124,10 @@ pub fn launch(route: &Route, request: &Request, handover: Handover) -> Result<Vm
     result
 }
 
-fn knock(socket: &Path, secret: &str) -> Result<UnixStream, Error> {
-    let deadline = Instant::now() + NODE_PATIENCE;
+fn connect_to_node(socket: &Path, secret: &str) -> Result<UnixStream, Error> {
+    let deadline = Instant::now() + NODE_RESTART_TIMEOUT;
     let connect = || loop {
-        match UnixStream::connect(socket) {
+        match socket_path::connect(socket) {
             // The folder is mounted for as long as the container lives; the socket comes and goes.
             Err(error)
                 if matches!(
@@ -137,15 +142,15 @@ fn knock(socket: &Path, secret: &str) -> Result<UnixStream, Error> {
         }
     };
     let step = format!("reach husk-node at {}", socket.display());
-    let stream = connect().map_err(failed(&step))?;
+    let stream = connect().map_err(io_error(&step))?;
     protocol::send(
         &stream,
-        &Knock {
+        &AuthRequest {
             secret: secret.into(),
         },
         &[],
     )
-    .map_err(failed(step))?;
+    .map_err(io_error(step))?;
     Ok(stream)
 }
 
@@ -154,14 +159,14 @@ fn accept(path: &Path) -> io::Result<UnixStream> {
     if fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket()) {
         fs::remove_file(path)?;
     }
-    let listener = UnixListener::bind(path)?;
+    let listener = socket_path::bind(path)?;
     let accepted = listener.accept();
     fs::remove_file(path)?;
     Ok(accepted?.0)
 }
 
 fn spawn(jailer: &Path, vmm: &Path, work_dir: &Path) -> io::Result<(UnixStream, Child)> {
-    // The jailer orphans the VMM; this way it becomes our child, and we learn how it ends.
+    // The jailer leaves the VMM an orphan. As a subreaper we adopt it, and get its exit status.
     set_child_subreaper(Some(getpid()))?;
     let (ours, theirs) = UnixStream::pair()?;
     let mut command = Command::new(jailer);
@@ -195,52 +200,56 @@ fn spawn(jailer: &Path, vmm: &Path, work_dir: &Path) -> io::Result<(UnixStream, 
     Ok((ours, child))
 }
 
-fn shake_hands(stream: UnixStream, request: &Request, handover: Handover) -> Result<Vm, Error> {
-    let hear = || {
-        let received =
-            protocol::receive::<Answer>(&stream, None).map_err(failed("hear from the jailer"))?;
+fn handshake(
+    stream: UnixStream,
+    request: &LaunchOptions,
+    vmm_fds: VmmDescriptors,
+) -> Result<VmmProcess, Error> {
+    let receive = || {
+        let received = protocol::receive::<JailerMessage>(&stream, None)
+            .map_err(io_error("read from the jailer"))?;
         match received.message {
-            Answer::Refused(reason) => Err(Error::Refused(reason)),
+            JailerMessage::Refused(reason) => Err(Error::Refused(reason)),
             answer => Ok((answer, received.descriptors.into_iter())),
         }
     };
-    let out_of_turn = || {
+    let unexpected = || {
         Error::Refused(
             "the jailer's answer makes no sense; is it of another version of Husk?".into(),
         )
     };
 
     let (
-        Answer::Challenge {
+        JailerMessage::Challenge {
             version: protocol::VERSION,
             nonce,
         },
         _,
-    ) = hear()?
+    ) = receive()?
     else {
-        return Err(out_of_turn());
+        return Err(unexpected());
     };
-    let (far_end, lifeline) = io::pipe().map_err(failed("make a pipe"))?;
+    let (read_end, liveness_pipe) = io::pipe().map_err(io_error("make a pipe"))?;
     let descriptors = [
-        handover.stdin,
-        handover.stdout,
-        handover.stderr,
-        handover.api,
-        far_end.as_fd(),
+        vmm_fds.stdin,
+        vmm_fds.stdout,
+        vmm_fds.stderr,
+        vmm_fds.api,
+        read_end.as_fd(),
     ];
     let sent = protocol::send(
         &stream,
-        &Consent {
+        &LaunchRequest {
             nonce,
             request: request.clone(),
         },
         &descriptors,
     );
     // A refusal explains a broken connection better than the failed write does.
-    let answer = hear()?;
-    sent.map_err(failed("answer the jailer"))?;
+    let answer = receive()?;
+    sent.map_err(io_error("answer the jailer"))?;
     let (
-        Answer::Launched {
+        JailerMessage::Launched {
             pid,
             confinement,
             interfaces,
@@ -248,40 +257,47 @@ fn shake_hands(stream: UnixStream, request: &Request, handover: Handover) -> Res
         mut descriptors,
     ) = answer
     else {
-        return Err(out_of_turn());
+        return Err(unexpected());
     };
-    let pidfd = descriptors.next().ok_or_else(out_of_turn)?;
+    let pidfd = descriptors.next().ok_or_else(unexpected)?;
 
     let resolv_conf = fs::read("/etc/resolv.conf").unwrap_or_default();
-    let dns = Dns::new(
+    let mut dns = Dns::new(
         &String::from_utf8_lossy(&resolv_conf),
         request.hostname.clone(),
     );
+    if let Some(subdomain) = &request.subdomain {
+        dns.search_subdomain(subdomain);
+    }
     let responder = Responder::new(&interfaces, descriptors, dns.clone());
     if !responder.is_idle() {
-        let vmm = pidfd.try_clone().map_err(failed("start the DHCP server"))?;
+        let vmm = pidfd
+            .try_clone()
+            .map_err(io_error("start the DHCP server"))?;
         let serve = move || {
-            if let Err(error) = give_up_privileges().and_then(|()| responder.serve(vmm.as_fd())) {
+            if let Err(error) = drop_thread_privileges().and_then(|()| responder.serve(vmm.as_fd()))
+            {
                 eprintln!("the guest's DHCP server has stopped: {error}");
             }
         };
         thread::Builder::new()
             .name("dhcp".into())
             .spawn(serve)
-            .map_err(failed("start the DHCP server"))?;
+            .map_err(io_error("start the DHCP server"))?;
     }
-    Ok(Vm {
+    Ok(VmmProcess {
         pid,
         pidfd,
         confinement,
         interfaces,
         dns,
-        _lifeline: lifeline,
+        _liveness_pipe: liveness_pipe,
     })
 }
 
-/// Credentials belong to a thread, so the one that reads the guest's packets can go without.
-fn give_up_privileges() -> io::Result<()> {
+/// Linux keeps credentials for each thread. So the thread that parses the guest's packets can drop
+/// its privileges while the rest of the process keeps them.
+fn drop_thread_privileges() -> io::Result<()> {
     let needed = CapabilitySet::SETUID | CapabilitySet::SETGID;
     if geteuid().is_root()
         && rustix::thread::capabilities(None)?

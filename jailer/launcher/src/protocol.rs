@@ -1,14 +1,17 @@
 //! The handshake between a launcher and the jailer, on a Unix stream socket.
 //!
-//! | From     | Message              | Descriptors                                           |
-//! |----------|----------------------|-------------------------------------------------------|
-//! | launcher | [`Knock`]            | (only to `husk-node`, which then starts the jailer)   |
-//! | jailer   | [`Answer::Challenge`]|                                                       |
-//! | launcher | [`Consent`]          | standard input, output and error, API socket, lifeline|
-//! | jailer   | [`Answer::Launched`] | the VMM's pidfd, then a responder's tap for each interface that has addresses |
+//! | From | Message | Descriptors |
+//! | --- | --- | --- |
+//! | launcher | [`AuthRequest`], only to `husk-node`, which then starts the jailer | |
+//! | jailer | [`JailerMessage::Challenge`] | |
+//! | launcher | [`LaunchRequest`] | standard input, output and error, API socket, liveness pipe |
+//! | jailer | [`JailerMessage::Launched`] | the VMM's pidfd, then a responder's tap for each interface that has addresses |
 //!
-//! [`Answer::Refused`] can take the place of either answer. A message is a 32-bit little-endian
-//! length, then that much JSON.
+//! [`JailerMessage::Refused`] can take the place of either of the jailer's messages. A message is a
+//! 32-bit little-endian length, then that much JSON.
+//!
+//! The launcher keeps the write end of the liveness pipe. The kernel kills the VMM when that closes,
+//! so a VM never outlives its launcher.
 
 use std::fmt;
 use std::io::{self, IoSlice, IoSliceMut, Write};
@@ -42,43 +45,46 @@ const CONTROL_LEN: usize = rustix::cmsg_space!(ScmRights(MAX_INTERFACES + 1), Sc
 /// What a launcher may ask for. It names no process, path, user or jailer flag.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Request {
+pub struct LaunchOptions {
     /// The VM's id: 1 to 64 letters, digits and hyphens.
     pub id: String,
     pub networks: Vec<NetworkRequest>,
     /// The host name that DHCP gives; by default the pod's.
     pub hostname: Option<String>,
+    /// The pod's subdomain, for the guest's search list. Only the launcher's own DHCP server needs it.
+    #[serde(skip)]
+    pub subdomain: Option<String>,
     pub log_level: Option<String>,
     pub json_logs: bool,
 }
 
-/// Presents a container's secret to `husk-node`.
+/// The first message to `husk-node`, which proves that the container was allocated a slot.
 #[derive(Serialize, Deserialize)]
-pub struct Knock {
+pub struct AuthRequest {
     pub secret: String,
 }
 
-/// The launcher's agreement to have a VMM started beside it.
+/// A launcher's request to have a VMM started in its pod. It repeats the nonce of the challenge.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Consent {
+pub struct LaunchRequest {
     pub nonce: u64,
-    pub request: Request,
+    pub request: LaunchOptions,
 }
 
-/// What the jailer, or `husk-node`, says.
+/// A message to the launcher, from the jailer or from `husk-node`.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Answer {
-    /// The nonce shows that the consent was sent after the jailer took hold of the process.
-    Challenge {
-        version: u32,
-        nonce: u64,
-    },
+pub enum JailerMessage {
+    /// Asks for the launch request. Its nonce proves that the request was sent after the jailer
+    /// opened a pidfd for the launcher, so that the launcher's process id cannot have been reused.
+    Challenge { version: u32, nonce: u64 },
+    /// The VMM runs. `pid` is its id in the launcher's PID namespace.
     Launched {
         pid: u32,
         confinement: Confinement,
         interfaces: Vec<GuestInterface>,
     },
+    /// No VMM was started, for this reason.
     Refused(String),
 }
 
@@ -99,7 +105,7 @@ impl fmt::Display for Confinement {
     }
 }
 
-/// A message, with what the kernel attached to it.
+/// A received message, with the descriptors and credentials that came with it.
 #[derive(Debug)]
 pub struct Received<T> {
     pub message: T,

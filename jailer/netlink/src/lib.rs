@@ -1,12 +1,22 @@
 //! A small blocking netlink client.
 //!
-//! [`Socket`] and [`Message`] carry any netlink family. [`Routing`] is the typed view of links,
-//! addresses, routes and neighbours.
+//! [`Rtnetlink`] reads and changes links, addresses, routes and neighbours, with the message types
+//! of `netlink-packet-route`. [`Socket`] and [`Message`] carry any family, such as nftables.
 
+mod address;
+mod link;
 mod message;
-mod routing;
+mod neighbour;
+mod route;
+mod rtnetlink;
 mod socket;
 
-pub use message::{Attributes, Message};
-pub use routing::{Address, Link, LinkChange, Neighbour, Route, Routing};
+pub use address::Address;
+pub use link::{Link, LinkChange};
+pub use message::{Message, find_attribute};
+pub use neighbour::Neighbour;
+pub use netlink_packet_core::Emitable;
+pub use netlink_packet_route::tc;
+pub use route::Route;
+pub use rtnetlink::Rtnetlink;
 pub use socket::Socket;

@@ -1,11 +1,12 @@
 //! The wire format: a header, a family's fixed part, then nested type-length-value attributes.
 
-use std::net::IpAddr;
+use netlink_packet_core::{Emitable, NlasIterator};
 
 pub(crate) const HEADER_LEN: usize = 16;
+const ATTRIBUTE_HEADER_LEN: usize = 4;
 const NESTED: u16 = libc::NLA_F_NESTED as u16;
 
-/// A request under construction.
+/// A request under construction, for a family that has no crate of message types.
 #[derive(Debug, Clone)]
 pub struct Message(Vec<u8>);
 
@@ -18,13 +19,20 @@ impl Message {
         Self(bytes).append(fixed)
     }
 
+    /// A whole request, from a type of `netlink-packet-route`.
+    pub(crate) fn with_payload(kind: u16, flags: i32, payload: &impl Emitable) -> Self {
+        let mut bytes = vec![0; payload.buffer_len()];
+        payload.emit(&mut bytes);
+        Self::new(kind, flags, &bytes)
+    }
+
     /// Adds an attribute.
     pub fn bytes(self, kind: u16, value: impl AsRef<[u8]>) -> Self {
         let value = value.as_ref();
         self.attribute_header(kind, value.len()).append(value)
     }
 
-    /// Adds a number in host byte order, as rtnetlink wants it.
+    /// Adds a number in host byte order.
     pub fn u32(self, kind: u16, value: u32) -> Self {
         self.bytes(kind, value.to_ne_bytes())
     }
@@ -39,14 +47,6 @@ impl Message {
         self.bytes(kind, [value.as_bytes(), b"\0"].concat())
     }
 
-    /// Adds an IPv4 or IPv6 address.
-    pub fn address(self, kind: u16, value: IpAddr) -> Self {
-        match value {
-            IpAddr::V4(address) => self.bytes(kind, address.octets()),
-            IpAddr::V6(address) => self.bytes(kind, address.octets()),
-        }
-    }
-
     /// Adds an attribute that holds whatever `fill` adds.
     pub fn nest(self, kind: u16, fill: impl FnOnce(Self) -> Self) -> Self {
         let inner = fill(Self(Vec::new()));
@@ -54,7 +54,8 @@ impl Message {
     }
 
     fn attribute_header(mut self, kind: u16, value_len: usize) -> Self {
-        let len = u16::try_from(4 + value_len).expect("an attribute is under 64 KiB");
+        let len =
+            u16::try_from(ATTRIBUTE_HEADER_LEN + value_len).expect("an attribute is under 64 KiB");
         self.0.extend(len.to_ne_bytes());
         self.0.extend(kind.to_ne_bytes());
         self
@@ -74,57 +75,13 @@ impl Message {
     }
 }
 
-/// The attributes in a reply, as `(type, value)`. A malformed one ends the list.
-#[derive(Debug, Clone, Copy)]
-pub struct Attributes<'a>(pub &'a [u8]);
-
-impl<'a> Attributes<'a> {
-    /// The value of the first attribute of this type.
-    pub fn get(mut self, kind: u16) -> Option<&'a [u8]> {
-        self.find(|(found, _)| *found == kind)
-            .map(|(_, value)| value)
-    }
-
-    /// The attributes inside an attribute; none if it is absent.
-    pub fn nested(self, kind: u16) -> Self {
-        Self(self.get(kind).unwrap_or_default())
-    }
-
-    /// A number in host byte order.
-    pub fn u32(self, kind: u16) -> Option<u32> {
-        self.get(kind)?.try_into().ok().map(u32::from_ne_bytes)
-    }
-
-    /// A NUL-terminated string.
-    pub fn text(self, kind: u16) -> Option<String> {
-        let text = self.get(kind)?.split(|&byte| byte == 0).next()?;
-        Some(String::from_utf8_lossy(text).into_owned())
-    }
-
-    /// An IPv4 or IPv6 address, told apart by length.
-    pub fn address(self, kind: u16) -> Option<IpAddr> {
-        parse_address(self.get(kind)?)
-    }
-}
-
-impl<'a> Iterator for Attributes<'a> {
-    type Item = (u16, &'a [u8]);
-
-    fn next(&mut self) -> Option<Self::Item> {
-        let &[l0, l1, k0, k1] = self.0.first_chunk()?;
-        let len = usize::from(u16::from_ne_bytes([l0, l1]));
-        let value = self.0.get(4..len)?;
-        self.0 = self.0.get(len.next_multiple_of(4)..).unwrap_or_default();
-        Some((
-            u16::from_ne_bytes([k0, k1]) & libc::NLA_TYPE_MASK as u16,
-            value,
-        ))
-    }
-}
-
-pub(crate) fn parse_address(bytes: &[u8]) -> Option<IpAddr> {
-    let v4 = <[u8; 4]>::try_from(bytes).map(IpAddr::from);
-    v4.or(<[u8; 16]>::try_from(bytes).map(IpAddr::from)).ok()
+/// The value of the first attribute of this type. A malformed attribute ends the search.
+pub fn find_attribute(attributes: &[u8], kind: u16) -> Option<&[u8]> {
+    let found = NlasIterator::new(attributes)
+        .map_while(Result::ok)
+        .find(|attribute| attribute.kind() == kind)?;
+    let len = found.length().into();
+    found.into_inner().get(ATTRIBUTE_HEADER_LEN..len)
 }
 
 pub(crate) fn u32_at(bytes: &[u8], offset: usize) -> Option<u32> {
@@ -146,14 +103,17 @@ mod tests {
             .nest(18, |inner| inner.u32(1, 7));
         let bytes = message.finish(1);
         assert_eq!(u32_at(&bytes, 0), Some(16 + 12 + 12));
-        let attributes = Attributes(&bytes[HEADER_LEN..]);
-        assert_eq!(attributes.text(3).as_deref(), Some("eth0"));
-        assert_eq!(attributes.nested(18).u32(1), Some(7));
+        let attribute = |kind| find_attribute(&bytes[HEADER_LEN..], kind).unwrap();
+        assert_eq!(attribute(3), b"eth0\0");
+        assert_eq!(
+            find_attribute(attribute(18), 1),
+            Some(&7u32.to_ne_bytes()[..])
+        );
     }
 
     #[test]
     fn a_false_length_ends_the_list() {
-        assert_eq!(Attributes(&[0, 0, 1, 0]).count(), 0);
-        assert_eq!(Attributes(&[200, 0, 1, 0, 9]).count(), 0);
+        assert_eq!(find_attribute(&[0, 0, 1, 0], 1), None);
+        assert_eq!(find_attribute(&[200, 0, 1, 0, 9], 1), None);
     }
 }

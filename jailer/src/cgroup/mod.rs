@@ -12,10 +12,10 @@ use rustix::fs::OFlags;
 use rustix::process::Pid;
 use rustix::thread::move_into_link_name_space;
 
-use self::mounts::Mount;
+use self::mounts::CgroupMount;
 pub use self::own::OwnCgroup;
-use crate::error::{Result, Step, refuse};
-use crate::procfs::{Proc, Process};
+use crate::error::{Context, Result, bail};
+use crate::procfs::{ProcFs, Process};
 
 /// The cgroups that the VMM is to join, opened while their files can still be reached.
 #[derive(Default)]
@@ -23,16 +23,20 @@ pub struct Cgroups(Vec<(PathBuf, File)>);
 
 impl Cgroups {
     /// Each of the pod's cgroups that the jailer is not in already.
-    pub fn of_pod(proc: &Proc, pod: &Process) -> Result<Self> {
+    pub fn of_pod(proc: &ProcFs, pod: &Process) -> Result<Self> {
         let myself = proc.myself()?;
-        let read = |process: &Process| process.read_text("cgroup").step("read the pod's cgroups");
+        let read = |process: &Process| {
+            process
+                .read_text("cgroup")
+                .context("read the pod's cgroups")
+        };
         // Paths are relative to the reader's cgroup namespace, and only the host's can name them all.
         if read(pod)?.contains(":/..") {
             let enter = || {
                 let namespace = proc.process(Pid::INIT)?.open("ns/cgroup", OFlags::RDONLY)?;
                 io::Result::Ok(move_into_link_name_space(namespace.as_fd(), None)?)
             };
-            enter().step("enter the host's cgroup namespace")?;
+            enter().context("enter the host's cgroup namespace")?;
         }
         let (own, wanted) = (read(&myself)?, read(pod)?);
         let mut missing = wanted
@@ -43,7 +47,7 @@ impl Cgroups {
         if missing.peek().is_none() {
             return Ok(cgroups);
         }
-        let mounts = Mount::list(&myself)?;
+        let mounts = CgroupMount::list(&myself)?;
         for line in missing {
             let mut fields = line.splitn(3, ':').skip(1);
             let (controllers, path) = (
@@ -55,7 +59,7 @@ impl Cgroups {
                 .filter_map(|mount| Some((mount.folder(Path::new(path))?, mount)))
                 .min_by_key(|(_, mount)| mount.read_only);
             let Some((folder, mount)) = found else {
-                refuse!(
+                bail!(
                     "cannot join the pod's cgroup {line}: no mounted cgroup file system shows it; a jailer in a container must see the host's /sys/fs/cgroup"
                 );
             };
@@ -70,7 +74,7 @@ impl Cgroups {
         let file = File::options()
             .write(true)
             .open(members)
-            .step(format_args!("join the cgroup {}", folder.display()))?;
+            .context(format_args!("join the cgroup {}", folder.display()))?;
         self.0.push((folder, file));
         Ok(())
     }
@@ -80,7 +84,7 @@ impl Cgroups {
         self.0.iter().try_for_each(|(folder, file)| {
             { file }
                 .write_all(b"0")
-                .step(format_args!("join the cgroup {}", folder.display()))
+                .context(format_args!("join the cgroup {}", folder.display()))
         })
     }
 }

@@ -2,12 +2,12 @@
 
 use std::path::{Component, Path, PathBuf};
 
-use crate::error::{Result, Step};
-use crate::procfs::{Process, unescape};
+use crate::error::{Context, Result};
+use crate::procfs::Process;
 
 /// One mount of a cgroup hierarchy.
 #[derive(Debug)]
-pub struct Mount {
+pub struct CgroupMount {
     pub point: PathBuf,
     pub is_v2: bool,
     pub read_only: bool,
@@ -17,31 +17,20 @@ pub struct Mount {
     options: String,
 }
 
-impl Mount {
+impl CgroupMount {
     /// The latest come first, since they may cover earlier ones.
     pub fn list(process: &Process) -> Result<Vec<Self>> {
-        let table = process
-            .read_text("mountinfo")
-            .step("list the cgroup file systems")?;
-        Ok(table.lines().rev().filter_map(Self::parse).collect())
+        let mounts = process.mounts().context("list the cgroup file systems")?;
+        Ok(mounts.into_iter().rev().filter_map(Self::new).collect())
     }
 
-    fn parse(line: &str) -> Option<Self> {
-        let (mount, file_system) = line.split_once(" - ")?;
-        let [kind @ ("cgroup" | "cgroup2"), _, options] =
-            file_system.split(' ').collect::<Vec<_>>()[..]
-        else {
-            return None;
-        };
-        let [_, _, _, root, point, flags, ..] = mount.split(' ').collect::<Vec<_>>()[..] else {
-            return None;
-        };
-        Some(Self {
-            point: unescape(point),
-            is_v2: kind == "cgroup2",
-            read_only: flags.starts_with("ro"),
-            root: unescape(root),
-            options: options.into(),
+    fn new(mount: mountinfo::Mount) -> Option<Self> {
+        matches!(mount.fs_type.as_str(), "cgroup" | "cgroup2").then(|| Self {
+            point: mount.mount_point,
+            is_v2: mount.fs_type == "cgroup2",
+            read_only: mount.read_only,
+            root: mount.root,
+            options: mount.super_options,
         })
     }
 
@@ -72,7 +61,9 @@ mod tests {
     fn a_mount_shows_only_what_is_under_its_root() {
         let line =
             r"37 36 0:33 /pods /host\040fs/cpu ro,relatime shared:9 - cgroup cgroup rw,cpu,cpuacct";
-        let mount = Mount::parse(line).unwrap();
+        let mount = mountinfo::parse(line.as_bytes())
+            .find_map(CgroupMount::new)
+            .unwrap();
         assert!(
             mount.read_only && mount.has("cpu,cpuacct") && !mount.has("cpuset") && !mount.has("")
         );

@@ -4,22 +4,23 @@ use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use super::{Cgroups, Mount};
-use crate::args::{Args, Setting};
-use crate::error::{Result, Step};
-use crate::procfs::Proc;
+use super::{CgroupMount, Cgroups};
+use crate::args::{Args, CgroupSetting};
+use crate::error::{Context, Result};
+use crate::procfs::ProcFs;
 
-/// The place of the VM's cgroup in any hierarchy.
+/// The path of the VM's own cgroup, `parent/id`, which is the same in every hierarchy.
 pub struct OwnCgroup<'a> {
     pub parent: &'a Path,
     pub id: &'a str,
 }
 
 impl OwnCgroup<'_> {
-    /// Makes the cgroups that `args` asks for. `made` hears of each folder that is the VM's alone.
+    /// Makes the cgroups that `args` asks for. `made` is called with each folder that is made for
+    /// this VM alone.
     pub fn create(
         &self,
-        proc: &Proc,
+        proc: &ProcFs,
         args: &Args,
         mut made: impl FnMut(&Path) -> Result<()>,
     ) -> Result<Cgroups> {
@@ -28,7 +29,7 @@ impl OwnCgroup<'_> {
         if args.cgroup.is_empty() && !is_v2 {
             return Ok(cgroups);
         }
-        let mounts = Mount::list(&proc.myself()?)?;
+        let mounts = CgroupMount::list(&proc.myself()?)?;
         let hierarchy = |controller: &str| {
             let mount = mounts
                 .iter()
@@ -42,7 +43,7 @@ impl OwnCgroup<'_> {
             mount
                 .map(|mount| &mount.point)
                 .ok_or_else(missing)
-                .step(format_args!("use the {controller} controller"))
+                .context(format_args!("use the {controller} controller"))
         };
         let mut folders: Vec<PathBuf> = Vec::new();
         let mut make = |top: &Path, folders: &mut Vec<PathBuf>| {
@@ -50,7 +51,7 @@ impl OwnCgroup<'_> {
             if !folders.contains(&folder) {
                 made(&folder)?;
                 fs::create_dir_all(&folder)
-                    .step(format_args!("make the cgroup {}", folder.display()))?;
+                    .context(format_args!("make the cgroup {}", folder.display()))?;
                 folders.push(folder.clone());
             }
             Ok(folder)
@@ -67,7 +68,7 @@ impl OwnCgroup<'_> {
                 Ok(_) => drop(make(top, &mut folders)?),
             }
         }
-        for Setting {
+        for CgroupSetting {
             controller,
             file,
             value,
@@ -76,18 +77,18 @@ impl OwnCgroup<'_> {
             let top = hierarchy(controller)?;
             let folder = make(top, &mut folders)?;
             if is_v2 {
-                enable(top, &folder, controller).step(format_args!(
+                enable(top, &folder, controller).context(format_args!(
                     "enable the {controller} controller for {}",
                     folder.display()
                 ))?;
             } else if controller == "cpuset" {
-                inherit_cpuset(top, &folder).step(format_args!(
+                inherit_cpuset(top, &folder).context(format_args!(
                     "give {} its parent's CPUs and memory nodes",
                     folder.display()
                 ))?;
             }
             write(&folder.join(file), value)
-                .step(format_args!("set {file}={value} in {}", folder.display()))?;
+                .context(format_args!("set {file}={value} in {}", folder.display()))?;
         }
         folders
             .into_iter()

@@ -3,29 +3,28 @@
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use ipnet::{IpNet, Ipv4Net};
+use ipnet::IpNet;
 use launcher::{GuestInterface, IpRoute, Mac, NetworkRequest, Protocol, Router};
-use netlink::{Link, Routing};
+use netlink::{Link, Rtnetlink};
 
 use super::device_name;
 use super::nftables::{Family, Hook, Rule, Table};
 use super::settings::PodInterface;
+use super::subnet::{GATEWAY, GUEST, LOCAL_CLIENTS, Subnet};
 use super::sysctl::Sysctl;
 
 const LOOPBACK: u32 = 1;
 const ROUTER: Ipv6Addr = Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 1);
 
-/// The hosts of the private subnet, by their place in it.
-const GATEWAY: u8 = 1;
-const GUEST: u8 = 2;
-/// Stand for the pod's processes when they reach the guest by `localhost`, and by the pod's address.
-const LOCAL_CLIENTS: [u8; 2] = [3, 4];
+/// The address from which Istio's proxy connects to the pod's own.
+const ISTIO_SOURCE: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 6);
 
 const INBOUND: Hook = Hook {
     name: "inbound",
     kind: "nat",
     number: libc::NF_INET_PRE_ROUTING,
-    priority: libc::NF_IP_PRI_NAT_DST,
+    // After a service mesh's rules, so that its proxy gets connections before the guest does.
+    priority: libc::NF_IP_PRI_NAT_DST + 1,
 };
 const OUTBOUND: Hook = Hook {
     name: "outbound",
@@ -55,8 +54,9 @@ const LOOPED_BACK: Hook = Hook {
 /// A protocol, and one of its ports or all.
 type Service = (Protocol, Option<u16>);
 
+/// Sets up NAT between the pod's interface and the tap, and returns the guest's settings.
 pub fn bind(
-    routing: &mut Routing,
+    netlink: &mut Rtnetlink,
     sysctl: &mut Sysctl,
     pod: &PodInterface,
     tap: &Link,
@@ -65,7 +65,7 @@ pub fn bind(
     if pod.addresses.is_empty() {
         return Err(io::Error::other("it has no address"));
     }
-    let subnet = Subnet::choose(routing, request.subnet)?;
+    let subnet = Subnet::choose(netlink, pod, request.subnet)?;
     let services: Vec<Service> = match &request.ports[..] {
         [] => [Protocol::Tcp, Protocol::Udp, Protocol::Sctp]
             .map(|protocol| (protocol, None))
@@ -75,7 +75,7 @@ pub fn bind(
             .map(|port| (port.protocol, Some(port.number)))
             .collect(),
     };
-    // Derived, so that a restarted guest finds the interface that it knows.
+    // Derived, so that a guest that restarts in this pod finds the interface that it knows.
     let derived = pod
         .link
         .mac
@@ -83,6 +83,7 @@ pub fn bind(
     let mut guest = GuestInterface {
         mac: request.mac.or(derived),
         mtu: pod.mtu(),
+        pod_addresses: pod.addresses.iter().map(IpNet::addr).collect(),
         ..GuestInterface::default()
     };
 
@@ -93,7 +94,7 @@ pub fn bind(
         .chain(has_ipv6.then_some(Family::Ipv6))
     {
         let (gateway, address) = (subnet.host(family, GATEWAY), subnet.host(family, GUEST));
-        routing.add_address(tap.index, gateway)?;
+        add_tap_addresses(netlink, tap, &subnet, family, &[GATEWAY])?;
         guest.addresses.push(address);
         guest.routes.insert(
             0,
@@ -122,9 +123,9 @@ pub fn bind(
             services: &services,
             subnet: &subnet,
         };
-        let steering = nat.install()?;
+        let precedence = nat.install()?;
         if let IpAddr::V6(gateway) = gateway.addr() {
-            routing.add_address(tap.index, IpNet::new_assert(ROUTER.into(), 64))?;
+            netlink.add_address(tap.index, IpNet::new_assert(ROUTER.into(), 64))?;
             guest.routers.push(Router {
                 gateway,
                 link_local: ROUTER,
@@ -135,10 +136,14 @@ pub fn bind(
         for link in [&pod.link.name, &tap.name] {
             sysctl.set(&format!("ipv4/conf/{link}/forwarding"), "1")?;
         }
-        if steering == Steering::Everywhere {
-            LOCAL_CLIENTS.iter().try_for_each(|&client| {
-                routing.add_address(tap.index, subnet.host(family, client))
-            })?;
+        if subnet.overlaps_pod() {
+            netlink.add_route(tap.index, address.addr().into(), None)?;
+            // The guest takes the pod's neighbours to be on its own link.
+            sysctl.set(&format!("ipv4/conf/{}/proxy_arp", tap.name), "1")?;
+            sysctl.set(&format!("ipv4/neigh/{}/proxy_delay", tap.name), "0")?;
+        }
+        if precedence == ListenerPrecedence::Everywhere {
+            add_tap_addresses(netlink, tap, &subnet, family, &LOCAL_CLIENTS)?;
         } else {
             sysctl.set(&format!("ipv4/conf/{}/route_localnet", tap.name), "1")?;
         }
@@ -146,13 +151,27 @@ pub fn bind(
     Ok(guest)
 }
 
+fn add_tap_addresses(
+    netlink: &mut Rtnetlink,
+    tap: &Link,
+    subnet: &Subnet,
+    family: Family,
+    hosts: &[u8],
+) -> io::Result<()> {
+    hosts
+        .iter()
+        .filter_map(|host| subnet.tap_address(family, *host))
+        .try_for_each(|address| netlink.add_address(tap.index, address))
+}
+
+/// Removes the tables that [`bind`] made for this interface.
 pub fn release(link: u32) -> io::Result<()> {
     [Family::Ipv4, Family::Ipv6]
         .into_iter()
         .try_for_each(|family| Table::new(family, device_name("nat", link)).delete_if_present())
 }
 
-/// Where the pod's interface leads.
+/// The networks that the pod's interface has routes to.
 fn destinations(pod: &PodInterface, family: Family) -> impl Iterator<Item = IpNet> {
     let all: Vec<_> = pod
         .routes
@@ -168,7 +187,7 @@ fn destinations(pod: &PodInterface, family: Family) -> impl Iterator<Item = IpNe
 /// Each kernel gets the best that it allows: some lack the `socket` or `dup` expression, and some
 /// forbid rewriting packets in a user namespace.
 #[derive(Clone, Copy, PartialEq)]
-enum Steering {
+enum ListenerPrecedence {
     Everywhere,
     FromOutside,
     Nowhere,
@@ -186,37 +205,39 @@ struct Nat<'a> {
 }
 
 impl Nat<'_> {
-    fn install(&self) -> io::Result<Steering> {
-        let attempt = |steering| self.table(steering).create().map(|()| steering);
-        attempt(Steering::Everywhere)
-            .or_else(|_| attempt(Steering::FromOutside))
-            .or_else(|_| attempt(Steering::Nowhere))
+    fn install(&self) -> io::Result<ListenerPrecedence> {
+        let attempt = |precedence| self.table(precedence).create().map(|()| precedence);
+        attempt(ListenerPrecedence::Everywhere)
+            .or_else(|_| attempt(ListenerPrecedence::FromOutside))
+            .or_else(|_| attempt(ListenerPrecedence::Nowhere))
             .map_err(|error| io::Error::other(format!("{error}; it needs nftables with NAT")))
     }
 
-    fn table(&self, steering: Steering) -> Table {
+    fn table(&self, precedence: ListenerPrecedence) -> Table {
         let mut table = Table::new(self.family, device_name("nat", self.link));
-        let spare_listeners = (steering != Steering::Nowhere)
+        let keep_for_listeners = (precedence != ListenerPrecedence::Nowhere)
             .then(|| Rule::arriving_on(self.link).has_socket().accept());
         let inbound = self.forward(&self.own, || Rule::arriving_on(self.link));
-        table.chain(INBOUND, spare_listeners.into_iter().chain(inbound));
+        table.chain(INBOUND, keep_for_listeners.into_iter().chain(inbound));
         // A neighbour could otherwise route to the private subnet, past the list of ports.
         table.chain(GUARD, [Rule::leaving_by(self.tap).without_nat().discard()]);
 
         let mut outbound = vec![Rule::arriving_on(self.tap).masquerade()];
         if self.family == Family::Ipv4 {
-            let locals: Vec<_> = [Ipv4Addr::LOCALHOST.into()]
-                .into_iter()
-                .chain(self.own.first().copied())
-                .collect();
-            if steering == Steering::Everywhere {
-                table.chain(LOOPED_BACK, self.rewrite_local(&locals));
+            // The source and destination of each kind of connection from inside the pod.
+            let mut paths = vec![(Ipv4Addr::LOCALHOST, Ipv4Addr::LOCALHOST)];
+            if let Some(&IpAddr::V4(own)) = self.own.first() {
+                paths.extend([(own, own), (ISTIO_SOURCE, own)]);
+            }
+            if precedence == ListenerPrecedence::Everywhere {
+                table.chain(LOOPED_BACK, self.rewrite_local(&paths));
             } else {
+                let mut locals: Vec<IpAddr> = paths.iter().map(|(_, to)| (*to).into()).collect();
+                locals.dedup();
                 table.chain(LOCAL, self.forward(&locals, Rule::default));
-                outbound.push(
-                    Rule::leaving_by(self.tap)
-                        .source(Ipv4Addr::LOCALHOST)
-                        .masquerade(),
+                outbound.extend(
+                    [Ipv4Addr::LOCALHOST, ISTIO_SOURCE]
+                        .map(|source| Rule::leaving_by(self.tap).source(source).masquerade()),
                 );
             }
         }
@@ -243,10 +264,9 @@ impl Nat<'_> {
     ///
     /// NAT decides on those before the kernel can tell whether anything listens, so each packet is
     /// rewritten as it comes back in from the loopback device instead.
-    fn rewrite_local(&self, locals: &[IpAddr]) -> Vec<Rule> {
+    fn rewrite_local(&self, paths: &[(Ipv4Addr, Ipv4Addr)]) -> Vec<Rule> {
         let mut rules = vec![Rule::arriving_on(LOOPBACK).has_socket().accept()];
-        for (&local, client) in locals.iter().zip(LOCAL_CLIENTS) {
-            let IpAddr::V4(local) = local else { continue };
+        for (&(source, destination), client) in paths.iter().zip(LOCAL_CLIENTS) {
             let (client, guest) = (self.subnet.ipv4(client), self.subnet.ipv4(GUEST));
             for &(protocol, port) in self
                 .services
@@ -255,8 +275,8 @@ impl Nat<'_> {
             {
                 rules.push(
                     Rule::arriving_on(LOOPBACK)
-                        .source(local)
-                        .destination(local.into())
+                        .source(source)
+                        .destination(destination.into())
                         .service(protocol as u8, port)
                         .resend(client, guest),
                 );
@@ -265,7 +285,7 @@ impl Nat<'_> {
                 Rule::arriving_on(self.tap)
                     .destination(client.into())
                     .service(Protocol::Tcp as u8, None)
-                    .resend(local, local),
+                    .resend(destination, source),
             );
         }
         rules
@@ -279,57 +299,4 @@ fn forward_ipv6(sysctl: &mut Sysctl, link: &str) -> io::Result<()> {
         sysctl.set(&accept_advertisements, "2")?;
     }
     sysctl.set("ipv6/conf/all/forwarding", "1")
-}
-
-/// The network between pod and guest.
-struct Subnet(Ipv4Net);
-
-impl Subnet {
-    /// By default KubeVirt's 10.0.2.0/24, or the next one that is none of the pod's own networks.
-    fn choose(routing: &mut Routing, wanted: Option<Ipv4Net>) -> io::Result<Self> {
-        let addresses = routing
-            .addresses()?
-            .into_iter()
-            .map(|address| address.address);
-        let gateways = routing
-            .routes()?
-            .into_iter()
-            .filter_map(|route| route.gateway.map(IpNet::from));
-        let taken: Vec<_> = addresses.chain(gateways).collect();
-        let clash = |subnet: Ipv4Net| {
-            taken.iter().find(|taken| {
-                taken.contains(&IpNet::from(subnet)) || IpNet::from(subnet).contains(*taken)
-            })
-        };
-        if let Some(subnet) = wanted.map(|subnet| subnet.trunc()) {
-            return clash(subnet).map_or(Ok(Self(subnet)), |taken| {
-                Err(io::Error::other(format!(
-                    "the subnet {subnet} overlaps the pod's {taken}"
-                )))
-            });
-        }
-        let mut candidates = [[10, 0], [192, 168]].into_iter().flat_map(|[a, b]| {
-            (2..=255).map(move |c| Ipv4Net::new_assert([a, b, c, 0].into(), 24))
-        });
-        candidates
-            .find(|subnet| clash(*subnet).is_none())
-            .map(Self)
-            .ok_or_else(|| io::Error::other("no private subnet is free; name one with subnet=CIDR"))
-    }
-
-    fn ipv4(&self, host: u8) -> Ipv4Addr {
-        (self.0.network().to_bits() + u32::from(host)).into()
-    }
-
-    /// 10.0.2.0/24 has fd10:0:2::/120 beside it, as in KubeVirt.
-    fn host(&self, family: Family, host: u8) -> IpNet {
-        let [_, b, c, d] = self.0.network().octets().map(u16::from);
-        match family {
-            Family::Ipv4 => IpNet::new_assert(self.ipv4(host).into(), self.0.prefix_len()),
-            Family::Ipv6 => IpNet::new_assert(
-                Ipv6Addr::new(0xfd10, b, c, d, 0, 0, 0, host.into()).into(),
-                120,
-            ),
-        }
-    }
 }

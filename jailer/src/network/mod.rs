@@ -7,6 +7,7 @@
 mod masquerade;
 mod nftables;
 mod settings;
+mod subnet;
 mod sysctl;
 mod tap;
 mod tc;
@@ -17,13 +18,13 @@ use std::os::fd::OwnedFd;
 
 use launcher::protocol::MAX_INTERFACES;
 use launcher::{Binding, GuestInterface, Mac, NetworkRequest};
-use netlink::{Link, LinkChange, Routing};
+use netlink::{Link, LinkChange, Rtnetlink};
 use rustix::process::Pid;
 
 use self::settings::PodInterface;
 use self::sysctl::Sysctl;
-use crate::error::{Result, Step, refuse};
-use crate::procfs::Proc;
+use crate::error::{Context, Result, bail};
+use crate::procfs::ProcFs;
 
 const PREFIX: &str = "husk-";
 /// Fixed, so that a guest restored in another pod still knows its gateway.
@@ -32,23 +33,23 @@ const BRIDGE_MAC: [u8; 6] = [0x02, b'h', b'u', b's', b'k', 2];
 
 /// What may be done in the current network namespace.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Rights {
+pub enum NetworkAccess {
     /// It is a pod's: any binding.
     Pod,
     /// It is the host's: only attach to taps that are there.
     HostTaps,
-    /// It is the host's, and the asker has no say in it.
-    Nothing,
+    /// It is the host's, and the launcher is not root: no interface at all.
+    Denied,
     /// Only attach to taps that the caller may use.
     Unprivileged,
 }
 
 /// Whether the current network namespace is the machine's first, or that of process 1.
-pub fn is_the_hosts(proc: &Proc, within_pod: bool) -> Result<bool> {
+pub fn is_host_namespace(proc: &ProcFs, within_pod: bool) -> Result<bool> {
     let own = proc
         .myself()?
         .namespace("net")
-        .step("read the network namespace")?;
+        .context("read the network namespace")?;
     let of_init = proc
         .process(Pid::INIT)
         .and_then(|init| init.namespace("net"));
@@ -62,7 +63,7 @@ pub fn is_the_hosts(proc: &Proc, within_pod: bool) -> Result<bool> {
 pub struct Network {
     pub interfaces: Vec<GuestInterface>,
     /// For the VMM: taps and vhost-net.
-    pub lent: Vec<(String, OwnedFd)>,
+    pub passed_fds: Vec<(String, OwnedFd)>,
     /// For the DHCP server: one for each interface that has addresses.
     pub responder_taps: Vec<OwnedFd>,
     /// The pod's interfaces that have been touched, by index.
@@ -71,27 +72,31 @@ pub struct Network {
 }
 
 impl Network {
-    pub fn bind(requests: &[NetworkRequest], rights: Rights) -> Result<Self> {
+    pub fn bind(requests: &[NetworkRequest], access: NetworkAccess) -> Result<Self> {
         if requests.len() > MAX_INTERFACES {
-            refuse!("a VM can have at most {MAX_INTERFACES} network interfaces");
+            bail!("a VM can have at most {MAX_INTERFACES} network interfaces");
         }
         let mut network = Self::default();
         for request in requests
             .iter()
             .filter(|request| request.binding != Binding::None)
         {
-            request.validate().step("use the network settings")?;
-            match (request.binding, rights) {
-                (_, Rights::Pod) | (Binding::Tap, Rights::HostTaps | Rights::Unprivileged) => {
-                    network.add(request, rights)?
+            request.validate().context("use the network settings")?;
+            match (request.binding, access) {
+                _ if request.binding == Binding::User || !request.addresses.is_empty() => {
+                    bail!("the user binding and address= work only with `husk run`")
                 }
-                (Binding::Tap, Rights::Nothing) => {
-                    refuse!("only root can give a VM one of the host's taps")
+                (_, NetworkAccess::Pod)
+                | (Binding::Tap, NetworkAccess::HostTaps | NetworkAccess::Unprivileged) => {
+                    network.add(request, access)?
                 }
-                (_, Rights::Unprivileged) => refuse!(
+                (Binding::Tap, NetworkAccess::Denied) => {
+                    bail!("only root can give a VM one of the host's taps")
+                }
+                (_, NetworkAccess::Unprivileged) => bail!(
                     "the bridge, masquerade and tc bindings need root or husk-node; without them, use tap=NAME or none"
                 ),
-                _ => refuse!(
+                _ => bail!(
                     "this is the host's own network, whose interfaces are never taken over; use a pod or a network namespace, or tap=NAME"
                 ),
             }
@@ -113,22 +118,26 @@ impl Network {
         )
     }
 
-    fn add(&mut self, request: &NetworkRequest, rights: Rights) -> Result<()> {
-        let mut routing = Routing::open().step("open a netlink socket")?;
-        let link = settings::choose_link(&mut routing, request.interface.as_deref())?;
+    fn add(&mut self, request: &NetworkRequest, access: NetworkAccess) -> Result<()> {
+        let mut netlink = Rtnetlink::open().context("open a netlink socket")?;
+        let link = settings::choose_link(&mut netlink, request.interface.as_deref())?;
         let name = &link.name;
         if self
             .interfaces
             .iter()
             .any(|interface| interface.name == *name)
         {
-            refuse!(
+            bail!(
                 "the interface {name} is given to the guest twice; name another with interface=NAME"
             );
         }
         let (queues, settings) = if request.binding == Binding::Tap {
-            let queues = tap::attach(&link, request.queue_pairs, rights != Rights::Unprivileged)
-                .step(format_args!("attach to {name}"))?;
+            let queues = tap::attach(
+                &link,
+                request.queue_pairs,
+                access != NetworkAccess::Unprivileged,
+            )
+            .context(format_args!("attach to {name}"))?;
             // A macvtap receives only what is sent to its own address.
             let own_mac = link
                 .mac
@@ -143,17 +152,18 @@ impl Network {
                 },
             )
         } else {
-            self.take_over(&mut routing, &link, request)?
+            self.bind_interface(&mut netlink, &link, request)?
         };
-        self.lent
+        self.passed_fds
             .extend(queues.into_iter().map(|queue| (name.clone(), queue)));
         for _ in (0..request.queue_pairs).filter(|_| request.vhost) {
             let vhost = File::options()
                 .read(true)
                 .write(true)
                 .open("/dev/vhost-net")
-                .step("open /dev/vhost-net (is the vhost_net module loaded?)")?;
-            self.lent.push(("/dev/vhost-net".into(), vhost.into()));
+                .context("open /dev/vhost-net (is the vhost_net module loaded?)")?;
+            self.passed_fds
+                .push(("/dev/vhost-net".into(), vhost.into()));
         }
         self.interfaces.push(GuestInterface {
             name: name.clone(),
@@ -164,60 +174,70 @@ impl Network {
         Ok(())
     }
 
-    fn take_over(
+    fn bind_interface(
         &mut self,
-        routing: &mut Routing,
+        netlink: &mut Rtnetlink,
         link: &Link,
         request: &NetworkRequest,
     ) -> Result<(Vec<OwnedFd>, GuestInterface)> {
         let name = &link.name;
+        // Cilium's netkit devices carry no real Ethernet frames: their address is all zeroes, and
+        // they do no ARP. A guest cannot take the place of one, but can be routed through it.
+        let lacks_mac = link.mac == Some([0; 6]);
+        let tap_name = tap_name(link);
         // The tap lives exactly as long as its VMM, so making it is also the claim on the interface.
-        let queues = match tap::create(&device_name("tap", link.index), request.queue_pairs) {
+        let queues = match tap::create(&tap_name, request.queue_pairs) {
             Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {
-                refuse!("another VM in this pod is using the interface {name}")
+                bail!("another VM in this pod is using the interface {name}")
             }
-            result => result.step(format_args!("make a tap for {name}"))?,
+            result => result.context(format_args!("make a tap for {name}"))?,
         };
         self.bound.push(link.index);
-        release(routing, link.index)
-            .step(format_args!("remove an earlier VM's binding from {name}"))?;
+        release(netlink, link.index)
+            .context(format_args!("remove an earlier VM's binding from {name}"))?;
 
-        let pod =
-            PodInterface::read(routing, link).step(format_args!("read the settings of {name}"))?;
+        let pod = PodInterface::read(netlink, link)
+            .context(format_args!("read the settings of {name}"))?;
         let change = LinkChange {
             mac: Some(TAP_MAC),
             mtu: Some(link.mtu),
             ..LinkChange::default()
         };
-        let tap = raise(routing, &device_name("tap", link.index), change)
-            .step(format_args!("set up the tap for {name}"))?;
-        let settings = if request.binding == Binding::Masquerade {
+        let tap = bring_up(netlink, &tap_name, change)
+            .context(format_args!("set up the tap for {name}"))?;
+        let mut settings = if request.binding == Binding::Masquerade || lacks_mac {
             let sysctl = match &mut self.sysctl {
                 Some(sysctl) => sysctl,
                 none => none.insert(Sysctl::open()?),
             };
-            masquerade::bind(routing, sysctl, &pod, &tap, request)
-                .step(format_args!("masquerade behind {name}"))?
+            masquerade::bind(netlink, sysctl, &pod, &tap, request)
+                .context(format_args!("masquerade behind {name}"))?
         } else {
-            let settings = pod.hand_over(routing, request.mac)?;
+            let settings = pod.guest_settings(netlink, request.mac)?;
             match request.binding {
                 Binding::Bridge => {
-                    bridge(routing, link, tap.index).step(format_args!("bridge {name}"))?
+                    bridge(netlink, link, tap.index).context(format_args!("bridge {name}"))?
                 }
-                _ => tc::cross_connect(routing, link.index, tap.index)
-                    .step(format_args!("redirect {name} with tc"))?,
+                _ => tc::cross_connect(netlink, link.index, tap.index)
+                    .context(format_args!("redirect {name} with tc"))?,
             }
             settings
         };
+
+        if lacks_mac && request.binding != Binding::Masquerade {
+            settings.note = Some(format!(
+                "{name} has no MAC address, so the guest is masqueraded behind it"
+            ));
+        }
 
         if !settings.addresses.is_empty() {
             let mut divert = || {
                 let name = device_name("dhcp", link.index);
                 self.responder_taps.push(tap::create_plain(&name)?);
-                let responder = raise(routing, &name, without_arp())?;
-                tc::divert_questions(routing, tap.index, responder.index, &settings)
+                let responder = bring_up(netlink, &name, arp_off())?;
+                tc::divert_requests(netlink, tap.index, responder.index, &settings)
             };
-            divert().step(format_args!(
+            divert().context(format_args!(
                 "set up DHCP for {name} (it needs the sch_ingress, cls_u32 and act_mirred modules)"
             ))?;
         }
@@ -230,7 +250,7 @@ impl Drop for Network {
         let released = self
             .bound
             .iter()
-            .map(|&link| release(&mut Routing::open()?, link));
+            .map(|&link| release(&mut Rtnetlink::open()?, link));
         for error in released
             .chain(self.sysctl.take().map(Sysctl::restore))
             .filter_map(io::Result::err)
@@ -244,22 +264,28 @@ fn device_name(role: &str, link: u32) -> String {
     format!("{PREFIX}{role}{link}")
 }
 
-fn find_link(routing: &mut Routing, name: &str) -> io::Result<Option<Link>> {
-    Ok(routing.links()?.into_iter().find(|link| link.name == name))
+/// A pod's annotations tell Istio the name of the first tap, so that must be known before the pod
+/// exists. No link has the index 0.
+fn tap_name(link: &Link) -> String {
+    device_name("tap", if link.name == "eth0" { 0 } else { link.index })
 }
 
-fn without_arp() -> LinkChange {
+fn find_link(netlink: &mut Rtnetlink, name: &str) -> io::Result<Option<Link>> {
+    Ok(netlink.links()?.into_iter().find(|link| link.name == name))
+}
+
+fn arp_off() -> LinkChange {
     LinkChange {
         arp: Some(false),
         ..LinkChange::default()
     }
 }
 
-/// Brings up one of our own links, which is to send nothing of its own accord.
-fn raise(routing: &mut Routing, name: &str, change: LinkChange) -> io::Result<Link> {
-    let link = find_link(routing, name)?.ok_or(io::ErrorKind::NotFound)?;
-    routing.suppress_link_local(link.index)?;
-    routing.change_link(
+/// Brings up a link that the jailer has made. It gets no IPv6 address, so it sends nothing itself.
+fn bring_up(netlink: &mut Rtnetlink, name: &str, change: LinkChange) -> io::Result<Link> {
+    let link = find_link(netlink, name)?.ok_or(io::ErrorKind::NotFound)?;
+    netlink.suppress_link_local(link.index)?;
+    netlink.change_link(
         link.index,
         LinkChange {
             up: Some(true),
@@ -269,18 +295,18 @@ fn raise(routing: &mut Routing, name: &str, change: LinkChange) -> io::Result<Li
     Ok(link)
 }
 
-fn bridge(routing: &mut Routing, pod: &Link, tap: u32) -> io::Result<()> {
-    if find_link(routing, &pod.name)?.is_some_and(|link| link.master.is_some()) {
+fn bridge(netlink: &mut Rtnetlink, pod: &Link, tap: u32) -> io::Result<()> {
+    if find_link(netlink, &pod.name)?.is_some_and(|link| link.master.is_some()) {
         return Err(io::Error::other(
             "it is already a port of another bridge or bond",
         ));
     }
     let name = device_name("br", pod.index);
-    routing.add_bridge(&name, BRIDGE_MAC)?;
+    netlink.add_bridge(&name, BRIDGE_MAC)?;
     // With ARP on, the pod would defend the address that the guest is about to take.
-    let bridge = raise(routing, &name, without_arp())?;
+    let bridge = bring_up(netlink, &name, arp_off())?;
     for port in [pod.index, tap] {
-        routing.change_link(
+        netlink.change_link(
             port,
             LinkChange {
                 master: Some(bridge.index),
@@ -288,14 +314,14 @@ fn bridge(routing: &mut Routing, pod: &Link, tap: u32) -> io::Result<()> {
             },
         )?;
     }
-    pod.mac.map_or(Ok(()), |mac| routing.pin_to_port(mac, tap))
+    pod.mac.map_or(Ok(()), |mac| netlink.pin_to_port(mac, tap))
 }
 
 /// Removes whatever any binding has added around a pod's interface. Taps go by themselves.
-fn release(routing: &mut Routing, link: u32) -> io::Result<()> {
-    if let Some(bridge) = find_link(routing, &device_name("br", link))? {
-        routing.delete_link(bridge.index)?;
+fn release(netlink: &mut Rtnetlink, link: u32) -> io::Result<()> {
+    if let Some(bridge) = find_link(netlink, &device_name("br", link))? {
+        netlink.delete_link(bridge.index)?;
     }
-    tc::disconnect(routing, link)?;
+    tc::disconnect(netlink, link)?;
     masquerade::release(link)
 }

@@ -16,6 +16,7 @@ const UPDATE_TRANSPORT_CHECKSUM: u32 = 1;
 /// The connection-tracking status bits for source and destination NAT.
 const NAT_STATUS: u32 = 0x30;
 
+/// The IP version that a table is for.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Family {
     Ipv4 = libc::NFPROTO_IPV4 as isize,

@@ -1,4 +1,4 @@
-//! Reads a pod's interface, and words its settings so that a guest can take them.
+//! Reads a pod's interface, and turns its settings into ones that a guest can use.
 
 use std::io;
 use std::net::{IpAddr, Ipv6Addr};
@@ -6,19 +6,19 @@ use std::time::{Duration, Instant};
 
 use ipnet::IpNet;
 use launcher::{GuestInterface, IpRoute, Mac, Neighbour, Router};
-use netlink::{Link, Route, Routing};
+use netlink::{Link, Route, Rtnetlink};
 
 use super::PREFIX;
-use crate::error::{Result, Step, refuse};
+use crate::error::{Context, Result, bail};
 
 /// How long an IPv6 gateway may take to answer. Its address may still be tentative in a new pod.
-const GATEWAY_PATIENCE: Duration = Duration::from_secs(10);
+const GATEWAY_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The link with this name; by default the one with the default route, or else the first.
-pub fn choose_link(routing: &mut Routing, name: Option<&str>) -> Result<Link> {
-    let mut links = routing.links().step("list the pod's interfaces")?;
+pub fn choose_link(netlink: &mut Rtnetlink, name: Option<&str>) -> Result<Link> {
+    let mut links = netlink.links().context("list the pod's interfaces")?;
     links.retain(|link| link.mac.is_some() && !link.name.starts_with(PREFIX));
-    let routes = routing.routes().step("list the pod's routes")?;
+    let routes = netlink.routes().context("list the pod's routes")?;
     let rank = |link: &&Link| {
         let defaults = routes
             .iter()
@@ -36,10 +36,10 @@ pub fn choose_link(routing: &mut Routing, name: Option<&str>) -> Result<Link> {
         name,
     ) {
         (Some(link), _) => Ok(link.clone()),
-        (None, None) => refuse!("the pod has no Ethernet interface to give to the guest"),
+        (None, None) => bail!("the pod has no Ethernet interface to give to the guest"),
         (None, Some(name)) => {
             let names: Vec<_> = links.iter().map(|link| &link.name).collect();
-            refuse!("there is no Ethernet interface {name:?}; there are {names:?}")
+            bail!("there is no Ethernet interface {name:?}; there are {names:?}")
         }
     }
 }
@@ -54,20 +54,20 @@ pub struct PodInterface<'a> {
 }
 
 impl<'a> PodInterface<'a> {
-    pub fn read(routing: &mut Routing, link: &'a Link) -> io::Result<Self> {
-        let addresses = routing
+    pub fn read(netlink: &mut Rtnetlink, link: &'a Link) -> io::Result<Self> {
+        let addresses = netlink
             .addresses()?
             .into_iter()
             .filter(|address| address.link == link.index)
             .map(|address| address.address);
-        let mut routes = routing.routes()?;
+        let mut routes = netlink.routes()?;
         routes.retain(|route| {
             route.link == link.index
                 && !is_link_local(route.destination.addr())
                 && !route.destination.addr().is_multicast()
         });
         routes.sort_by_key(|route| route.metric);
-        let neighbours = routing
+        let neighbours = netlink
             .neighbours()?
             .into_iter()
             .filter(|neighbour| neighbour.link == link.index && neighbour.permanent);
@@ -96,7 +96,11 @@ impl<'a> PodInterface<'a> {
     }
 
     /// The settings of a guest that takes the pod's place.
-    pub fn hand_over(&self, routing: &mut Routing, mac: Option<Mac>) -> Result<GuestInterface> {
+    pub fn guest_settings(
+        &self,
+        netlink: &mut Rtnetlink,
+        mac: Option<Mac>,
+    ) -> Result<GuestInterface> {
         let mut guest = GuestInterface {
             mac: mac.or(self.link.mac.map(Mac)),
             mtu: self.mtu(),
@@ -129,8 +133,8 @@ impl<'a> PodInterface<'a> {
                     guest.routers.len() as u16,
                 );
                 let mac = self
-                    .resolve(routing, gateway.into())
-                    .step(format_args!("find the pod's gateway {gateway}"))?;
+                    .resolve(netlink, gateway.into())
+                    .context(format_args!("find the pod's gateway {gateway}"))?;
                 guest.neighbours.push(Neighbour {
                     address: link_local.into(),
                     mac,
@@ -144,7 +148,8 @@ impl<'a> PodInterface<'a> {
         Ok(guest)
     }
 
-    /// An address implies a route to its subnet. Where the plugin has removed that, the guest gets none either.
+    /// An address implies a route to its subnet. Where the plugin has removed that, the guest gets
+    /// none either.
     fn as_routed(&self, address: IpNet) -> IpNet {
         let on_link = self
             .routes
@@ -194,10 +199,10 @@ impl<'a> PodInterface<'a> {
         routes
     }
 
-    fn resolve(&self, routing: &mut Routing, address: IpAddr) -> io::Result<Mac> {
-        let deadline = Instant::now() + GATEWAY_PATIENCE;
+    fn resolve(&self, netlink: &mut Rtnetlink, address: IpAddr) -> io::Result<Mac> {
+        let deadline = Instant::now() + GATEWAY_TIMEOUT;
         loop {
-            if let Some(known) = routing
+            if let Some(known) = netlink
                 .neighbours()?
                 .iter()
                 .find(|known| known.link == self.link.index && known.address == address)
@@ -209,7 +214,7 @@ impl<'a> PodInterface<'a> {
                     "it does not answer neighbour solicitations",
                 ));
             }
-            routing.solicit(self.link.index, address)?;
+            netlink.solicit(self.link.index, address)?;
             std::thread::sleep(Duration::from_millis(2));
         }
     }

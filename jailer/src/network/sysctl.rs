@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 
 use rustix::fs::{Mode, OFlags};
 
-use crate::error::{Result, Step};
+use crate::error::{Context, Result};
 use crate::root::mount_detached;
 
 /// Changes settings, and remembers what they were.
@@ -19,7 +19,7 @@ impl Sysctl {
     /// A container's own `/proc/sys` is read-only, so this mounts another.
     pub fn open() -> Result<Self> {
         Ok(Self {
-            proc: mount_detached("proc", &[]).step("mount /proc for the network's settings")?,
+            proc: mount_detached("proc", &[]).context("mount /proc for the network's settings")?,
             earlier: Vec::new(),
         })
     }

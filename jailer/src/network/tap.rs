@@ -13,7 +13,7 @@ use crate::root::mount_detached;
 use crate::sys;
 
 /// How long the tap of a VMM that has just been killed may take to go.
-const LINGER: Duration = Duration::from_secs(2);
+const TAP_RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Makes a tap for a VMM. It fails with `ResourceBusy` if the name is taken.
 pub fn create(name: &str, queue_pairs: u16) -> io::Result<Vec<OwnedFd>> {
@@ -59,7 +59,7 @@ pub fn attach(link: &Link, queue_pairs: u16, privileged: bool) -> io::Result<Vec
 }
 
 fn create_exclusively(name: &str, flags: i32) -> io::Result<OwnedFd> {
-    let deadline = Instant::now() + LINGER;
+    let deadline = Instant::now() + TAP_RELEASE_TIMEOUT;
     loop {
         match open_tun(name, flags | IFF_TUN_EXCL) {
             Err(error)

@@ -4,45 +4,51 @@ use std::io;
 use std::net::IpAddr;
 
 use launcher::GuestInterface;
-use libc::{
-    ETH_P_ALL, ETH_P_ARP, ETH_P_IP, ETH_P_IPV6, NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL,
+use libc::{ETH_P_ALL, ETH_P_ARP, ETH_P_IP, ETH_P_IPV6, NLM_F_CREATE, NLM_F_EXCL};
+use netlink::tc::{
+    TcAction, TcActionAttribute, TcActionMirror, TcActionMirrorOption, TcActionOption,
+    TcActionType, TcAttribute, TcFilterU32, TcFilterU32Option, TcHandle, TcHeader, TcMessage,
+    TcMirror, TcMirrorActionType, TcOption, TcU32Key, TcU32Selector, TcU32SelectorFlags,
 };
-use netlink::{Attributes, Message, Routing, Socket};
+use netlink::{Emitable, Rtnetlink, find_attribute};
 
-const INGRESS_HANDLE: u32 = 0xffff_0000;
-const INGRESS_PARENT: u32 = 0xffff_fff1;
-/// Where ingress filters hang, whether the queueing discipline is `ingress` or `clsact`.
-const INGRESS_FILTERS: u32 = 0xffff_fff2;
-const TCA_U32_SEL: u16 = 5;
-const TCA_U32_ACT: u16 = 7;
-const TCA_ACT_KIND: u16 = 1;
-const TCA_ACT_OPTIONS: u16 = 2;
-const TCA_MIRRED_PARMS: u16 = 2;
-const TC_U32_TERMINAL: u8 = 1;
-const TC_ACT_STOLEN: u32 = 4;
-const TCA_EGRESS_REDIR: u32 = 1;
+/// The handle that an ingress queueing discipline always has.
+const INGRESS_QDISC: TcHandle = TcHandle {
+    major: 0xffff,
+    minor: 0,
+};
+/// The parent of ingress filters, whether the queueing discipline is `ingress` or `clsact`.
+const INGRESS_FILTERS: TcHandle = TcHandle {
+    major: 0xffff,
+    minor: TcHandle::MIN_INGRESS,
+};
+
+const DHCP_SERVER_PORT: u16 = 67;
+const DHCPV6_SERVER_PORT: u16 = 547;
+const ROUTER_SOLICITATION: u8 = 133;
+const NEIGHBOUR_SOLICITATION: u8 = 135;
 
 /// The filters for one protocol. Each protocol needs a priority of its own; the lowest runs first.
 #[derive(Clone, Copy)]
-struct Class {
+struct FilterGroup {
     priority: u16,
     protocol: i32,
 }
 
-const IPV4: Class = Class {
+const IPV4: FilterGroup = FilterGroup {
     priority: 1,
     protocol: ETH_P_IP,
 };
-const IPV6: Class = Class {
+const IPV6: FilterGroup = FilterGroup {
     priority: 2,
     protocol: ETH_P_IPV6,
 };
-const ARP: Class = Class {
+const ARP: FilterGroup = FilterGroup {
     priority: 3,
     protocol: ETH_P_ARP,
 };
-/// An unusual priority, by which a later launch knows the filter for ours.
-const EVERYTHING: Class = Class {
+/// Its priority is unusual, so that a later launch can tell this filter from those of others.
+const EVERYTHING: FilterGroup = FilterGroup {
     priority: 0x6875,
     protocol: ETH_P_ALL,
 };
@@ -75,21 +81,22 @@ fn field(offset: u32, bytes: &[u8]) -> Vec<Key> {
 }
 
 /// Sends all that one link receives out of the other, both ways.
-pub fn cross_connect(routing: &mut Routing, a: u32, b: u32) -> io::Result<()> {
-    redirect(routing, a, b, EVERYTHING, &[ANY])?;
-    redirect(routing, b, a, EVERYTHING, &[ANY])
+pub fn cross_connect(netlink: &mut Rtnetlink, a: u32, b: u32) -> io::Result<()> {
+    redirect(netlink, a, b, EVERYTHING, &[ANY])?;
+    redirect(netlink, b, a, EVERYTHING, &[ANY])
 }
 
-/// Sends the guest's questions about its network to the responder, and the answers back.
-pub fn divert_questions(
-    routing: &mut Routing,
+/// Sends the guest's DHCP, ARP and neighbour discovery requests to the responder, and its replies
+/// back.
+pub fn divert_requests(
+    netlink: &mut Rtnetlink,
     tap: u32,
     responder: u32,
     guest: &GuestInterface,
 ) -> io::Result<()> {
     let icmpv6 = |kind| [field(6, &[libc::IPPROTO_ICMPV6 as u8]), field(40, &[kind])].concat();
     let udp = [libc::IPPROTO_UDP as u8];
-    let mut questions = Vec::new();
+    let mut requests = Vec::new();
     if guest
         .addresses
         .iter()
@@ -101,13 +108,13 @@ pub fn divert_questions(
             value: 0,
         };
         let no_options = field(0, &[0x45]);
-        questions.push((
+        requests.push((
             IPV4,
             [
                 no_options,
                 vec![first_fragment],
                 field(9, &udp),
-                field(22, &67u16.to_be_bytes()),
+                field(22, &DHCP_SERVER_PORT.to_be_bytes()),
             ]
             .concat(),
         ));
@@ -117,14 +124,13 @@ pub fn divert_questions(
         .iter()
         .any(|address| address.addr().is_ipv6())
     {
-        let router_solicitation = icmpv6(133);
-        questions.push((IPV6, router_solicitation));
-        questions.push((
+        requests.push((IPV6, icmpv6(ROUTER_SOLICITATION)));
+        requests.push((
             IPV6,
-            [field(6, &udp), field(42, &547u16.to_be_bytes())].concat(),
+            [field(6, &udp), field(42, &DHCPV6_SERVER_PORT.to_be_bytes())].concat(),
         ));
     }
-    questions.extend(guest.neighbours.iter().map(|neighbour| {
+    requests.extend(guest.neighbours.iter().map(|neighbour| {
         match neighbour.address {
             IpAddr::V4(target) => (
                 ARP,
@@ -134,111 +140,111 @@ pub fn divert_questions(
                 ]
                 .concat(),
             ),
-            IpAddr::V6(target) => (IPV6, [icmpv6(135), field(48, &target.octets())].concat()),
+            IpAddr::V6(target) => (
+                IPV6,
+                [icmpv6(NEIGHBOUR_SOLICITATION), field(48, &target.octets())].concat(),
+            ),
         }
     }));
-    for (class, keys) in questions {
-        redirect(routing, tap, responder, class, &keys)?;
+    for (group, keys) in requests {
+        redirect(netlink, tap, responder, group, &keys)?;
     }
-    redirect(routing, responder, tap, EVERYTHING, &[ANY])
+    redirect(netlink, responder, tap, EVERYTHING, &[ANY])
 }
 
 /// Undoes [`cross_connect`] on a pod's interface, and leaves others' filters alone.
-pub fn disconnect(routing: &mut Routing, link: u32) -> io::Result<()> {
-    let filters = Socket::route()?.request(Message::new(
-        libc::RTM_GETTFILTER,
-        NLM_F_DUMP,
-        &header(link, 0, INGRESS_FILTERS, 0),
-    ))?;
-    let is_ours = |filter: &Vec<u8>| {
-        filter.get(16..20) == Some(&EVERYTHING.info().to_ne_bytes())
-            && Attributes(&filter[20..]).text(libc::TCA_KIND).as_deref() == Some("u32")
-    };
-    if !filters.iter().any(is_ours) {
+pub fn disconnect(netlink: &mut Rtnetlink, link: u32) -> io::Result<()> {
+    let ours = filter_header(link, EVERYTHING);
+    let all = TcHeader { info: 0, ..ours };
+    // Only the header and the kind are read, since others' filters may be of any kind.
+    let is_ours = netlink.dump(libc::RTM_GETTFILTER, &all, |reply| {
+        let header = TcHeader::parse(reply)?;
+        let kind = find_attribute(&reply[header.buffer_len()..], libc::TCA_KIND);
+        Ok(Some(header.info == ours.info && kind == Some(b"u32\0")))
+    })?;
+    if !is_ours.contains(&true) {
         return Ok(());
     }
-    routing.execute(Message::new(
-        libc::RTM_DELTFILTER,
-        NLM_F_ACK,
-        &header(link, 0, INGRESS_FILTERS, EVERYTHING.info()),
-    ))?;
-    if filters.iter().all(is_ours) {
-        // By naming the kind, this spares a `clsact`, which is not ours.
-        let _ = routing.execute(qdisc(libc::RTM_DELQDISC, 0, link));
+    netlink.execute(libc::RTM_DELTFILTER, 0, &ours)?;
+    if !is_ours.contains(&false) {
+        // The request names the kind `ingress`, so it fails on a `clsact`, which is not ours.
+        let _ = netlink.execute(libc::RTM_DELQDISC, 0, &ingress_qdisc(link));
     }
     Ok(())
 }
 
+/// Sends the frames that `from` receives, and that match all of `keys`, out of `to`.
 fn redirect(
-    routing: &mut Routing,
+    netlink: &mut Rtnetlink,
     from: u32,
     to: u32,
-    class: Class,
+    group: FilterGroup,
     keys: &[Key],
 ) -> io::Result<()> {
-    match routing.execute(qdisc(libc::RTM_NEWQDISC, NLM_F_CREATE | NLM_F_EXCL, from)) {
+    let create = NLM_F_CREATE | NLM_F_EXCL;
+    match netlink.execute(libc::RTM_NEWQDISC, create, &ingress_qdisc(from)) {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
         result => result?,
     }
-    // `struct tc_u32_sel`, then its `struct tc_u32_key`s.
-    let mut selector = vec![0; 16];
-    (selector[0], selector[2]) = (TC_U32_TERMINAL, keys.len() as u8);
-    for key in keys {
-        selector.extend(
-            [
-                key.mask.to_be_bytes(),
-                key.value.to_be_bytes(),
-                key.offset.to_ne_bytes(),
-                [0; 4],
-            ]
-            .concat(),
-        );
+    let options = [
+        TcFilterU32Option::Selector(selector(keys)),
+        TcFilterU32Option::Action(vec![redirect_action(to)]),
+    ];
+    let attributes = vec![
+        TcAttribute::Kind(TcFilterU32::KIND.into()),
+        TcAttribute::Options(options.map(TcOption::U32).into()),
+    ];
+    let filter = TcMessage::from_parts(filter_header(from, group), attributes);
+    netlink.execute(libc::RTM_NEWTFILTER, create, &filter)
+}
+
+fn selector(keys: &[Key]) -> TcU32Selector {
+    let mut selector = TcU32Selector::default();
+    selector.flags = TcU32SelectorFlags::Terminal;
+    selector.nkeys = keys.len() as u8;
+    for Key {
+        offset,
+        mask,
+        value,
+    } in keys
+    {
+        let mut key = TcU32Key::default();
+        (key.mask, key.val, key.off) = (*mask, *value, *offset as i32);
+        selector.keys.push(key);
     }
-    // `struct tc_mirred`.
-    let mirred = [0, 0, TC_ACT_STOLEN, 0, 0, TCA_EGRESS_REDIR, to]
-        .map(u32::to_ne_bytes)
-        .concat();
-    let action = |action: Message| {
-        action
-            .text(TCA_ACT_KIND, "mirred")
-            .nest(TCA_ACT_OPTIONS, |options| {
-                options.bytes(TCA_MIRRED_PARMS, mirred)
-            })
+    selector
+}
+
+fn redirect_action(to: u32) -> TcAction {
+    let mut mirror = TcMirror::default();
+    mirror.generic.action = TcActionType::Stolen;
+    mirror.eaction = TcMirrorActionType::EgressRedir;
+    mirror.ifindex = to;
+    let mut action = TcAction::default();
+    action.attributes = vec![
+        TcActionAttribute::Kind(TcActionMirror::KIND.into()),
+        TcActionAttribute::Options(vec![TcActionOption::Mirror(TcActionMirrorOption::Parms(
+            mirror,
+        ))]),
+    ];
+    action
+}
+
+fn filter_header(link: u32, group: FilterGroup) -> TcHeader {
+    TcHeader {
+        index: link as i32,
+        parent: INGRESS_FILTERS,
+        info: u32::from(group.priority) << 16 | u32::from((group.protocol as u16).to_be()),
+        ..TcHeader::default()
+    }
+}
+
+fn ingress_qdisc(link: u32) -> TcMessage {
+    let header = TcHeader {
+        index: link as i32,
+        handle: INGRESS_QDISC,
+        parent: TcHandle::INGRESS,
+        ..TcHeader::default()
     };
-    let filter = Message::new(
-        libc::RTM_NEWTFILTER,
-        NLM_F_ACK | NLM_F_CREATE | NLM_F_EXCL,
-        &header(from, 0, INGRESS_FILTERS, class.info()),
-    );
-    routing.execute(
-        filter
-            .text(libc::TCA_KIND, "u32")
-            .nest(libc::TCA_OPTIONS, |options| {
-                options
-                    .bytes(TCA_U32_SEL, selector)
-                    .nest(TCA_U32_ACT, |actions| actions.nest(1, action))
-            }),
-    )
-}
-
-impl Class {
-    fn info(self) -> u32 {
-        u32::from(self.priority) << 16 | u32::from((self.protocol as u16).to_be())
-    }
-}
-
-fn qdisc(kind: u16, flags: i32, link: u32) -> Message {
-    Message::new(
-        kind,
-        NLM_F_ACK | flags,
-        &header(link, INGRESS_HANDLE, INGRESS_PARENT, 0),
-    )
-    .text(libc::TCA_KIND, "ingress")
-}
-
-/// `struct tcmsg`.
-fn header(link: u32, handle: u32, parent: u32, info: u32) -> Vec<u8> {
-    [0, link, handle, parent, info]
-        .map(u32::to_ne_bytes)
-        .concat()
+    TcMessage::from_parts(header, vec![TcAttribute::Kind("ingress".into())])
 }

@@ -1,9 +1,10 @@
 //! Finding a pod, checking that it is one, and entering its namespaces.
 
-mod consent;
+mod handshake;
+mod label;
+mod read_only_exe;
 mod search;
 mod secret;
-mod shield;
 
 use std::fs::File;
 use std::io::Write;
@@ -13,13 +14,14 @@ use rustix::fs::OFlags;
 use rustix::process::{Gid, Pid, Uid};
 use rustix::thread::{ThreadNameSpaceType as Kind, move_into_thread_name_spaces};
 
-pub use self::consent::{Connection, Launcher};
+pub use self::handshake::{LauncherConnection, LauncherInfo};
+pub use self::label::Label;
+pub use self::read_only_exe::run_from_read_only_mount;
 pub use self::search::find_by_uuid;
 pub use self::secret::Secret;
-pub use self::shield::run_from_read_only_mount;
-use crate::error::{Result, Step, refuse};
+use crate::error::{Context, Result, bail};
 use crate::privileges::User;
-use crate::procfs::{Proc, Process};
+use crate::procfs::{ProcFs, Process};
 
 /// The kernel gives its first PID namespace this fixed identity.
 const INITIAL_PID_NAMESPACE: u64 = 0xefff_fffc;
@@ -32,55 +34,56 @@ const NAMESPACES: [(&str, Kind); 5] = [
     ("cgroup", Kind::CONTROL_GROUP),
 ];
 
-/// A process in a pod, held so that no other can take its place.
+/// A process in a pod. It is held by a pidfd, so another process that reuses its id is never
+/// entered.
 pub struct Pod {
     pub process: Process,
     pidfd: OwnedFd,
     /// The namespaces that the jailer is not in already.
-    foreign: Kind,
+    namespaces_to_enter: Kind,
     has_user_namespace: bool,
 }
 
 impl Pod {
-    pub fn by_pid(proc: &Proc, pid: Pid) -> Result<Self> {
+    pub fn by_pid(proc: &ProcFs, pid: Pid) -> Result<Self> {
         match proc.process(pid) {
-            Ok(process) => Self::hold(proc, process),
-            Err(_) => refuse!(
+            Ok(process) => Self::open(proc, process),
+            Err(_) => bail!(
                 "cannot find the pod: there is no process {}",
                 pid.as_raw_pid()
             ),
         }
     }
 
-    fn hold(proc: &Proc, process: Process) -> Result<Self> {
+    fn open(proc: &ProcFs, process: Process) -> Result<Self> {
         let pid = process.pid.as_raw_pid();
         let pidfd = process
-            .hold()
-            .step(format_args!("take hold of process {pid}"))?;
+            .pidfd()
+            .context(format_args!("open a pidfd for process {pid}"))?;
         let myself = proc.myself()?;
         let differs = |name| match myself.namespace(name) {
             Ok(own) => Ok(own
                 != process
                     .namespace(name)
-                    .step(format_args!("read the {name} namespace of process {pid}"))?),
+                    .context(format_args!("read the {name} namespace of process {pid}"))?),
             // The kernel was built without this kind.
             Err(_) => Ok(false),
         };
-        let mut foreign = Kind::empty();
+        let mut namespaces_to_enter = Kind::empty();
         for (name, kind) in NAMESPACES {
-            foreign.set(kind, differs(name)?);
+            namespaces_to_enter.set(kind, differs(name)?);
         }
         let has_user_namespace = differs("user")?;
         Ok(Self {
             process,
             pidfd,
-            foreign,
+            namespaces_to_enter,
             has_user_namespace,
         })
     }
 
     pub fn shares_host_pids(&self, within_pod: bool) -> bool {
-        !self.foreign.contains(Kind::PROCESS_ID)
+        !self.namespaces_to_enter.contains(Kind::PROCESS_ID)
             && (!within_pod
                 || self
                     .process
@@ -100,10 +103,10 @@ impl Pod {
             let map = self
                 .process
                 .read_text(file)
-                .step(format_args!("read the pod's {file}"))?;
+                .context(format_args!("read the pod's {file}"))?;
             map_id(&map, id)
                 .ok_or_else(|| format!("{id} is not in its {file}"))
-                .step("find the VMM's user in the pod's user namespace")
+                .context("find the VMM's user in the pod's user namespace")
         };
         Ok(User {
             uid: Uid::from_raw(outside("uid_map", uid)?),
@@ -114,33 +117,33 @@ impl Pod {
 
     pub fn enter_network(&self) -> Result<()> {
         self.enter(Kind::NETWORK)
-            .step("enter the pod's network namespace")
+            .context("enter the pod's network namespace")
     }
 
     pub fn enter_ipc_uts_and_cgroup(&self) -> Result<()> {
         let kinds = Kind::INTER_PROCESS_COMMUNICATION | Kind::HOST_NAME_AND_NIS_DOMAIN_NAME;
         self.enter(kinds)
-            .step("enter the pod's IPC and UTS namespaces")?;
+            .context("enter the pod's IPC and UTS namespaces")?;
         // Reading the pod's cgroups may have taken the jailer into another cgroup namespace.
         move_into_thread_name_spaces(self.pidfd.as_fd(), Kind::CONTROL_GROUP)
-            .step("enter the pod's cgroup namespace")
+            .context("enter the pod's cgroup namespace")
     }
 
     /// Only children that are forked afterwards are in the namespace.
     pub fn enter_pids(&self) -> Result<()> {
         self.enter(Kind::PROCESS_ID)
-            .step("enter the pod's PID namespace")
+            .context("enter the pod's PID namespace")
     }
 
     fn enter(&self, kinds: Kind) -> rustix::io::Result<()> {
-        match kinds & self.foreign {
+        match kinds & self.namespaces_to_enter {
             kinds if kinds.is_empty() => Ok(()),
             kinds => move_into_thread_name_spaces(self.pidfd.as_fd(), kinds),
         }
     }
 
-    /// Takes the pod's standing with the OOM killer, in place of that of whoever started the jailer.
-    pub fn share_oom_score(&self, myself: &Process) -> Result<()> {
+    /// Copies the pod's `oom_score_adj`, which replaces the one that the jailer inherited.
+    pub fn copy_oom_score(&self, myself: &Process) -> Result<()> {
         let copy = || {
             let score = self.process.read("oom_score_adj")?;
             if score != myself.read("oom_score_adj")? {
@@ -148,7 +151,7 @@ impl Pod {
             }
             std::io::Result::Ok(())
         };
-        copy().step("take the pod's OOM score")
+        copy().context("take the pod's OOM score")
     }
 }
 

@@ -4,19 +4,19 @@ use launcher::protocol::SECRET_VARIABLE;
 use rustix::process::getpid;
 
 use super::{Pod, Secret};
-use crate::error::{Result, Step, refuse};
-use crate::procfs::Proc;
+use crate::error::{Context, Result, bail};
+use crate::procfs::ProcFs;
 
 const UUID_VARIABLE: &str = "HUSK_VM_UUID";
 
 /// The oldest process that has both the UUID and the secret; the others inherited them.
-pub fn find_by_uuid(proc: &Proc, uuid: &str, secret: &Secret) -> Result<Pod> {
+pub fn find_by_uuid(proc: &ProcFs, uuid: &str, secret: &Secret) -> Result<Pod> {
     let mut seen_uuid = false;
     let mut matches = Vec::new();
     // Processes come and go during the search, so one that cannot be read is passed over.
     for process in proc
         .processes()
-        .step("list the host's processes")?
+        .context("list the host's processes")?
         .filter(|process| process.pid != getpid())
     {
         let Ok(environment) = process.read("environ") else {
@@ -42,18 +42,18 @@ pub fn find_by_uuid(proc: &Proc, uuid: &str, secret: &Secret) -> Result<Pod> {
     let mut matches = matches.into_iter();
     let Some(((_, oldest), container, process)) = matches.next() else {
         if seen_uuid {
-            refuse!(
+            bail!(
                 "cannot enter the pod with {UUID_VARIABLE}={uuid}: its {SECRET_VARIABLE} does not match"
             );
         }
-        refuse!("cannot find the pod: no process has {UUID_VARIABLE}={uuid}");
+        bail!("cannot find the pod: no process has {UUID_VARIABLE}={uuid}");
     };
     if let Some(((_, other), ..)) = matches.find(|(_, elsewhere, _)| *elsewhere != container) {
-        refuse!(
+        bail!(
             "cannot tell which pod has {UUID_VARIABLE}={uuid}: processes {oldest} and {other} match, in different containers"
         );
     }
-    Pod::hold(proc, process)
+    Pod::open(proc, process)
 }
 
 fn variable<'a>(environment: &'a [u8], name: &str) -> Option<&'a [u8]> {

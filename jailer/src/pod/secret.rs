@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use subtle::ConstantTimeEq;
 
-use crate::error::{Result, Step};
+use crate::error::{Context, Result};
 
 const MAX_FILE_LEN: usize = 4096;
 
@@ -16,12 +16,12 @@ pub struct Secret(String);
 
 impl Secret {
     pub fn read(path: &Path) -> Result<Self> {
-        let step = format!("use the secret in {}", path.display());
+        let action = format!("use the secret in {}", path.display());
         let mut text = String::new();
         File::open(path)
             .and_then(|file| file.take(MAX_FILE_LEN as u64 + 1).read_to_string(&mut text))
-            .step(&step)?;
-        Self::parse(&text, SystemTime::now()).step(step)
+            .context(&action)?;
+        Self::parse(&text, SystemTime::now()).context(action)
     }
 
     fn parse(text: &str, now: SystemTime) -> std::result::Result<Self, String> {

@@ -11,32 +11,32 @@ use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
 
 use super::{create, make_folder, remove};
-use crate::error::{Result, Step, refuse};
+use crate::error::{Context, Result, bail};
 use crate::privileges::User;
-use crate::procfs::Proc;
+use crate::procfs::ProcFs;
 
 /// Beside `root`, where the VMM cannot reach it.
 const RECORD: &str = "jail.json";
 const RECORD_VERSION: u32 = 1;
 
-/// What the jail was last used for.
+/// The contents of `jail.json`: the last VMM that ran in the jail, and its cgroups.
 #[derive(Default, Serialize, Deserialize)]
-struct Record {
+struct JailRecord {
     version: u32,
-    vmm: Option<Identity>,
+    vmm: Option<ProcessIdentity>,
     cgroups: Vec<PathBuf>,
 }
 
-/// Tells a process from any later one with its id.
+/// A process id, with what tells that process from any later one with the same id.
 #[derive(PartialEq, Serialize, Deserialize)]
-struct Identity {
+struct ProcessIdentity {
     pid: i32,
     start_time: u64,
     boot_id: String,
 }
 
-impl Identity {
-    fn of(proc: &Proc, pid: Pid) -> io::Result<Self> {
+impl ProcessIdentity {
+    fn of(proc: &ProcFs, pid: Pid) -> io::Result<Self> {
         Ok(Self {
             pid: pid.as_raw_pid(),
             start_time: proc.process(pid)?.start_time()?,
@@ -51,7 +51,7 @@ pub struct Jail {
     folder: OwnedFd,
     root: OwnedFd,
     pid_file: OsString,
-    record: Record,
+    record: JailRecord,
 }
 
 impl Jail {
@@ -60,38 +60,38 @@ impl Jail {
     }
 
     /// Makes the jail, or takes over one whose VMM has ended.
-    pub fn claim(proc: &Proc, base: &Path, program: &OsStr, id: &str) -> Result<Self> {
+    pub fn claim(proc: &ProcFs, base: &Path, program: &OsStr, id: &str) -> Result<Self> {
         let path = Self::path(base, program, id);
-        let step = format!("make the jail {}", path.display());
+        let action = format!("make the jail {}", path.display());
         let jails = base.join(program);
         let jails = std::fs::create_dir_all(&jails)
             .and_then(|()| File::open(&jails))
-            .step(&step)?;
-        let folder = make_folder(jails.as_fd(), id.as_ref(), 0o755).step(&step)?;
+            .context(&action)?;
+        let folder = make_folder(jails.as_fd(), id.as_ref(), 0o755).context(&action)?;
         if fs::flock(&folder, FlockOperation::NonBlockingLockExclusive).is_err() {
-            refuse!("the jail {} is in use by another jailer", path.display());
+            bail!("the jail {} is in use by another jailer", path.display());
         }
         // A crash can leave half a record, but then no VMM was left running either.
-        let record: Record = std::fs::read(path.join(RECORD))
+        let record: JailRecord = std::fs::read(path.join(RECORD))
             .ok()
             .and_then(|json| serde_json::from_slice(&json).ok())
             .unwrap_or_default();
         if record.version > RECORD_VERSION {
-            refuse!("the jail {} belongs to a newer husk-jailer", path.display());
+            bail!("the jail {} belongs to a newer husk-jailer", path.display());
         }
         if let Some(vmm) = &record.vmm
             && Pid::from_raw(vmm.pid.max(0))
-                .and_then(|pid| Identity::of(proc, pid).ok())
+                .and_then(|pid| ProcessIdentity::of(proc, pid).ok())
                 .as_ref()
                 == Some(vmm)
         {
-            refuse!(
+            bail!(
                 "the jail {} is in use: its VMM runs as process {}",
                 path.display(),
                 vmm.pid
             );
         }
-        let root = make_folder(folder.as_fd(), "root".as_ref(), 0o700).step(&step)?;
+        let root = make_folder(folder.as_fd(), "root".as_ref(), 0o700).context(&action)?;
         let mut pid_file = program.to_owned();
         pid_file.push(".pid");
         Ok(Self {
@@ -99,7 +99,7 @@ impl Jail {
             folder,
             root,
             pid_file,
-            record: Record {
+            record: JailRecord {
                 version: RECORD_VERSION,
                 vmm: None,
                 ..record
@@ -112,7 +112,7 @@ impl Jail {
     }
 
     /// Gives `user` the folders and device nodes that Firecracker's clients count on.
-    pub fn furnish(&self, user: &User) -> Result<()> {
+    pub fn populate(&self, user: &User) -> Result<()> {
         let (uid, gid) = (Some(user.uid), Some(user.gid));
         let own = |folder: OwnedFd| -> io::Result<OwnedFd> {
             Ok(fs::fchown(&folder, uid, gid).map(|()| folder)?)
@@ -126,7 +126,7 @@ impl Jail {
             let net = own(make_folder(dev.as_fd(), "net".as_ref(), 0o700)?)?;
             io::Result::Ok((dev, net))
         };
-        let (dev, net) = folders().step(format_args!(
+        let (dev, net) = folders().context(format_args!(
             "make the folders in {}/root",
             self.path.display()
         ))?;
@@ -157,7 +157,7 @@ impl Jail {
                     AtFlags::SYMLINK_NOFOLLOW,
                 )?)
             };
-            make().step(format_args!("make {path} in the jail"))?;
+            make().context(format_args!("make {path} in the jail"))?;
         }
         Ok(())
     }
@@ -171,55 +171,56 @@ impl Jail {
     }
 
     /// Notes the VMM, for later jailers and in the pid file.
-    pub fn record_vmm(&mut self, proc: &Proc, pid: Pid) -> Result<()> {
-        // A VMM that has already ended keeps nobody out.
-        self.record.vmm = Identity::of(proc, pid).ok();
+    pub fn record_vmm(&mut self, proc: &ProcFs, pid: Pid) -> Result<()> {
+        // A VMM that has already ended has no identity, and need not keep other jailers out.
+        self.record.vmm = ProcessIdentity::of(proc, pid).ok();
         self.save()?;
         write(
             self.root(),
             &self.pid_file,
             pid.as_raw_pid().to_string().as_bytes(),
         )
-        .step("write the pid file")
+        .context("write the pid file")
     }
 
     /// Writes a file for the VMM's client to read.
     pub fn publish(&self, name: &str, text: &str) -> Result<()> {
         write(self.root(), name.as_ref(), text.as_bytes())
-            .step(format_args!("write {name} in the jail"))
+            .context(format_args!("write {name} in the jail"))
     }
 
     fn save(&self) -> Result<()> {
-        let step = format!("write {}/{RECORD}", self.path.display());
+        let action = format!("write {}/{RECORD}", self.path.display());
         write(
             self.folder.as_fd(),
             RECORD.as_ref(),
-            &serde_json::to_vec(&self.record).step(&step)?,
+            &serde_json::to_vec(&self.record).context(&action)?,
         )
-        .step(step)
+        .context(action)
     }
 
     /// Removes the jail, all that is in it, and its cgroups.
-    pub fn remove(self, proc: &Proc) -> Result<()> {
-        let step = format!("remove the jail {}", self.path.display());
+    pub fn remove(self, proc: &ProcFs) -> Result<()> {
+        let action = format!("remove the jail {}", self.path.display());
         // What someone has mounted in the jail lives elsewhere, and is not ours to delete.
-        let path = std::fs::canonicalize(&self.path).step(&step)?;
-        let mounts = proc.myself()?.read_text("mountinfo").step(&step)?;
-        if let Some(point) = mounts
-            .lines()
-            .filter_map(|line| line.split(' ').nth(4))
-            .map(crate::procfs::unescape)
-            .find(|point| point.starts_with(&path))
+        let path = std::fs::canonicalize(&self.path).context(&action)?;
+        let mounts = proc.myself()?.mounts().context(&action)?;
+        if let Some(mount) = mounts
+            .iter()
+            .find(|mount| mount.mount_point.starts_with(&path))
         {
-            refuse!("cannot {step}: something is mounted on {}", point.display());
+            bail!(
+                "cannot {action}: something is mounted on {}",
+                mount.mount_point.display()
+            );
         }
         for cgroup in &self.record.cgroups {
             match std::fs::remove_dir(cgroup) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-                result => result.step(format_args!("remove the cgroup {}", cgroup.display()))?,
+                result => result.context(format_args!("remove the cgroup {}", cgroup.display()))?,
             }
         }
-        std::fs::remove_dir_all(path).step(step)
+        std::fs::remove_dir_all(path).context(action)
     }
 }
 

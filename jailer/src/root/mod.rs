@@ -22,7 +22,7 @@ use rustix::process::{chdir, fchdir, pivot_root};
 
 pub use self::jail::Jail;
 pub use self::program::Program;
-use crate::error::{Result, Step};
+use crate::error::{Context, Result};
 use crate::privileges::User;
 use crate::sys;
 
@@ -44,15 +44,15 @@ pub fn mount_detached(kind: &str, options: &[(&str, &str)]) -> io::Result<OwnedF
 pub fn enter(jail: Option<&Jail>, program: &Program, user: &User) -> Result<()> {
     if let Some(jail) = jail {
         // Unlike a descriptor, the working folder moves into the new mount namespace.
-        fchdir(jail.root()).step("enter the jail")?;
+        fchdir(jail.root()).context("enter the jail")?;
     }
-    sys::unshare_mounts().step("make a mount namespace")?;
+    sys::unshare_mounts().context("make a mount namespace")?;
     // Nothing flows back to the host, but what the host later mounts in the jail still appears.
     mount::mount_change(
         "/",
         MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC,
     )
-    .step("make the mounts private")?;
+    .context("make the mounts private")?;
 
     let clone = |path: &Path, flags| {
         mount::open_tree(
@@ -74,29 +74,29 @@ pub fn enter(jail: Option<&Jail>, program: &Program, user: &User) -> Result<()> 
         Some(_) => clone(".".as_ref(), OpenTreeFlags::AT_RECURSIVE).map_err(io::Error::from),
         None => mount_detached("tmpfs", &[("mode", "755")]),
     };
-    let root = root.step("mount the VMM's root")?;
+    let root = root.context("mount the VMM's root")?;
     mount::move_mount(&root, "", CWD, "/", MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)
-        .step("mount the VMM's root")?;
+        .context("mount the VMM's root")?;
 
     let mut mounted = Vec::new();
-    for part in &program.parts {
+    for part in &program.files {
         let mut add = || {
-            let file = create_at_path(root.as_fd(), &part.inside)?;
+            let file = create_at_path(root.as_fd(), &part.jail_path)?;
             if part.is_usable_by_all()? {
-                mounted.push(&part.inside);
+                mounted.push(&part.jail_path);
                 return Ok(attach(
-                    &clone(&part.outside, OpenTreeFlags::empty())?,
+                    &clone(&part.host_path, OpenTreeFlags::empty())?,
                     &file,
                 )?);
             }
             // The original's owner and mode would keep the VMM's user out.
             fs::fchown(&file, Some(user.uid), Some(user.gid))?;
             fs::fchmod(&file, Mode::RUSR | Mode::XUSR)?;
-            io::copy(&mut File::open(&part.outside)?, &mut File::from(file)).map(drop)
+            io::copy(&mut File::open(&part.host_path)?, &mut File::from(file)).map(drop)
         };
-        add().step(format_args!(
+        add().context(format_args!(
             "put {} in the VMM's root",
-            part.outside.display()
+            part.host_path.display()
         ))?;
     }
 
@@ -106,12 +106,12 @@ pub fn enter(jail: Option<&Jail>, program: &Program, user: &User) -> Result<()> 
         mount::unmount(".", UnmountFlags::DETACH)?;
         chdir("/")
     };
-    pivot().step("change to the VMM's root")?;
+    pivot().context("change to the VMM's root")?;
 
     let sealed = MountFlags::BIND | MountFlags::NOSUID | MountFlags::NODEV | MountFlags::RDONLY;
     for path in mounted {
         mount::mount_remount(path, sealed, "")
-            .step(format_args!("make {} read-only", path.display()))?;
+            .context(format_args!("make {} read-only", path.display()))?;
     }
     // A jail's device nodes must work even where the host has mounted it `nodev`.
     let flags = if jail.is_some() {
@@ -119,7 +119,7 @@ pub fn enter(jail: Option<&Jail>, program: &Program, user: &User) -> Result<()> 
     } else {
         sealed
     };
-    mount::mount_remount("/", flags, "").step("set the root's mount options")
+    mount::mount_remount("/", flags, "").context("set the root's mount options")
 }
 
 /// Opens the folder `name`, making it first if need be. A link in its place is removed.

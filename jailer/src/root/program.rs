@@ -8,7 +8,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::error::{Result, Step, refuse};
+use crate::error::{Context, Result, bail};
 
 const PT_INTERP: u32 = 3;
 
@@ -17,45 +17,45 @@ pub struct Program {
     /// The name of the VMM's file, which is also that of its jails' folder.
     pub name: OsString,
     /// The VMM itself comes first.
-    pub parts: Vec<Part>,
+    pub files: Vec<ProgramFile>,
 }
 
 /// A file, by its paths on the host and in the VMM's root.
-pub struct Part {
-    pub outside: PathBuf,
-    pub inside: PathBuf,
+pub struct ProgramFile {
+    pub host_path: PathBuf,
+    pub jail_path: PathBuf,
     /// What the VMM's user must be allowed to do with it, as a mode for "others".
     access: u32,
 }
 
-impl Part {
+impl ProgramFile {
     pub fn is_usable_by_all(&self) -> io::Result<bool> {
         // Whichever class the user falls in must have the access.
         let wanted = self.access * 0o111;
-        Ok(fs::metadata(&self.outside)?.mode() & wanted == wanted)
+        Ok(fs::metadata(&self.host_path)?.mode() & wanted == wanted)
     }
 }
 
 impl Program {
     /// The VMM alone, as it is run outside a jail.
     pub fn locate(path: &Path) -> Result<Self> {
-        let outside =
-            fs::canonicalize(path).step(format_args!("find the VMM {}", path.display()))?;
-        if !outside.is_file() {
-            refuse!("cannot run the VMM {}: it is not a file", path.display());
+        let host_path =
+            fs::canonicalize(path).context(format_args!("find the VMM {}", path.display()))?;
+        if !host_path.is_file() {
+            bail!("cannot run the VMM {}: it is not a file", path.display());
         }
         // Firecracker's jailer goes by the name of a link's target. But one who has made `firecracker`
         // a link to Husk expects the jails where they have always been.
-        let named = if outside.ends_with("husk-vmm") {
+        let named = if host_path.ends_with("husk-vmm") {
             path
         } else {
-            &outside
+            &host_path
         };
         let name = OsString::from(named.file_name().unwrap_or_default());
         Ok(Self {
-            parts: vec![Part {
-                inside: Path::new("/").join(&name),
-                outside,
+            files: vec![ProgramFile {
+                jail_path: Path::new("/").join(&name),
+                host_path,
                 access: 0o5,
             }],
             name,
@@ -64,21 +64,21 @@ impl Program {
 
     /// Adds what the dynamic loader will look for.
     pub fn with_libraries(mut self) -> Result<Self> {
-        let vmm = self.parts[0].outside.clone();
-        let Some(loader) = loader(&vmm).step(format_args!("read the VMM {}", vmm.display()))?
+        let vmm = self.files[0].host_path.clone();
+        let Some(loader) = loader(&vmm).context(format_args!("read the VMM {}", vmm.display()))?
         else {
             return Ok(self);
         };
-        let step = format!("list the libraries of {}", vmm.display());
+        let action = format!("list the libraries of {}", vmm.display());
         let output = Command::new(&loader)
             .arg("--list")
             .arg(&vmm)
             .env_clear()
             .output()
-            .step(&step)?;
+            .context(&action)?;
         if !output.status.success() {
-            refuse!(
-                "cannot {step}: {}",
+            bail!(
+                "cannot {action}: {}",
                 String::from_utf8_lossy(&output.stderr).trim()
             );
         }
@@ -96,18 +96,18 @@ impl Program {
             .find(|(name, _)| name.starts_with("libc.so"))
             .and_then(|(_, path)| path.parent());
         for (name, path) in &libraries {
-            let inside = home.map_or(path.into(), |home| home.join(name));
-            if inside != loader {
-                self.parts.push(Part {
-                    outside: path.into(),
-                    inside,
+            let jail_path = home.map_or(path.into(), |home| home.join(name));
+            if jail_path != loader {
+                self.files.push(ProgramFile {
+                    host_path: path.into(),
+                    jail_path,
                     access: 0o4,
                 });
             }
         }
-        self.parts.push(Part {
-            outside: loader.clone(),
-            inside: loader,
+        self.files.push(ProgramFile {
+            host_path: loader.clone(),
+            jail_path: loader,
             access: 0o5,
         });
         Ok(self)

@@ -49,6 +49,7 @@ pub enum HostStep {
     Close { stream: u8 },
 }
 
+/// The host's ends of the connections that a target has open.
 #[derive(Default)]
 pub struct Streams(pub Vec<UnixStream>);
 

@@ -4,7 +4,7 @@ use alloc::string::String;
 use alloc::vec::Vec;
 use core::ops::Range;
 
-use virtio_drivers::transport::pci::bus::{Command, DeviceFunction, MmioCam, PciRoot};
+use virtio_drivers::transport::pci::bus::{Command, DeviceFunction, HeaderType, MmioCam, PciRoot};
 use virtio_drivers::transport::pci::{PciTransport, virtio_device_type};
 use virtio_drivers::transport::{DeviceType, SomeTransport};
 
@@ -20,6 +20,7 @@ const MEMORY_MAP_LEN: u64 = 48;
 const MEMORY_MAP_ENTRY_LEN: u64 = 24;
 const RAM: u32 = 1;
 
+/// A device on either PCI or MMIO.
 pub type Transport = SomeTransport<'static>;
 
 /// Where a virtio device is.
@@ -29,6 +30,7 @@ pub enum Place {
     Pci(DeviceFunction),
 }
 
+/// What the VMM has told the guest at boot.
 pub struct Machine {
     pub command_line: String,
     start_info: u64,
@@ -55,7 +57,7 @@ impl Machine {
             .map(|entry| peek(entry)..peek::<u64>(entry) + peek::<u64>(entry + 8))
     }
 
-    /// The MMIO devices on the command line; if there are none, those on the PCI bus.
+    /// The MMIO devices on the command line; if there are none, those on the PCI buses.
     pub fn devices(&self) -> Vec<(DeviceType, Place)> {
         let announced = self.command_line.split_whitespace().filter_map(|word| {
             let (_, rest) = word
@@ -69,7 +71,12 @@ impl Machine {
         });
         let mut devices: Vec<_> = announced.collect();
         if devices.is_empty() {
-            let functions = self.pci().enumerate_bus(0);
+            let root = self.pci();
+            let root_ports = root
+                .enumerate_bus(0)
+                .filter(|(_, info)| info.header_type == HeaderType::PciPciBridge);
+            let buses = 0..=root_ports.count() as u8;
+            let functions = buses.flat_map(|bus| root.enumerate_bus(bus));
             devices.extend(functions.filter_map(|(function, info)| {
                 Some((virtio_device_type(&info)?, Place::Pci(function)))
             }));
@@ -105,7 +112,8 @@ impl Machine {
         }
     }
 
-    /// Another VMM's configuration window can be named with `ecam=0xADDRESS`.
+    /// A configuration window that is elsewhere, as with root ports or another VMM, can be named
+    /// with `ecam=0xADDRESS`.
     pub fn pci(&self) -> PciRoot<MmioCam<'static>> {
         let named = self
             .command_line

@@ -22,6 +22,7 @@ pub fn allocate(len: usize) -> u64 {
     Physical::dma_alloc(len.div_ceil(PAGE_SIZE), BufferDirection::Both).0
 }
 
+/// A started virtio device whose rings the caller drives by itself.
 pub struct Device {
     pub transport: Transport,
     pub rings: Vec<Ring>,
@@ -83,6 +84,7 @@ impl Device {
     }
 }
 
+/// The driver's side of one split virtqueue.
 pub struct Ring {
     pub size: u16,
     pub descriptors: u64,

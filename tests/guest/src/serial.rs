@@ -8,6 +8,7 @@ const DATA: u16 = 0x3f8;
 const LINE_STATUS: u16 = DATA + 5;
 const DATA_READY: u8 = 1;
 
+/// The serial port, as something to print to.
 pub struct Serial;
 
 impl fmt::Write for Serial {

@@ -11,29 +11,28 @@ use devices::mmds::{Stack, Store};
 use devices::virtio::balloon::Balloon;
 use devices::virtio::block::Block;
 use devices::virtio::console::{Console, Endpoint, Port};
+use devices::virtio::fs::{Fs, FsSocket};
 use devices::virtio::mem::Mem;
 use devices::virtio::net::{Net, TapQueue};
 use devices::virtio::pmem::Pmem;
 use devices::virtio::rng::Rng;
+use devices::virtio::scsi::Scsi;
+use devices::virtio::tablet::Tablet;
 use devices::virtio::vsock::Vsock;
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
 use crate::Recipe;
-use crate::rig::HOTPLUG;
+use crate::rig::{HOTPLUG, ID};
 use crate::vsock::GUEST_CID;
 
 /// The console's port that has no endpoint, as the guest agent's has none.
 pub const INNER_PORT: &str = "inner";
 
 macro_rules! recipe {
-    ($kind:ident, |$link:ident, $saved:ident| $device:expr) => {
-        Box::new(move |$link, saved| {
-            let $saved = match saved {
-                None => None,
-                Some(devices::virtio::DeviceState::$kind(state)) => Some(state),
-                Some(_) => return Err(io::Error::other("its saved state is of another kind")),
-            };
+    (|$context:ident, $saved:ident| $device:expr) => {
+        Box::new(move |$context, saved| {
+            let $saved = devices::state::restored(saved, ID)?;
             Ok(Box::new($device?))
         })
     };
@@ -55,28 +54,49 @@ pub fn listener() -> UnixListener {
     socket.into()
 }
 
+/// `file` as the image of that drive.
+pub fn image(file: &File, config: &spec::Drive) -> io::Result<Image> {
+    let layer = Layer {
+        name: "disk".into(),
+        file: file.try_clone()?,
+        format: config.format,
+        data_file: None,
+    };
+    Image::open(vec![layer], !config.read_only(), false)
+}
+
 pub fn block(file: File, config: spec::Drive) -> Recipe {
-    recipe!(Block, |link, saved| {
-        let layer = Layer {
-            name: "disk".into(),
-            file: file.try_clone()?,
-            format: config.format,
-            data_file: None,
-        };
-        let image = Image::open(vec![layer], !config.read_only(), false)?;
-        Block::new(link, &config, image, saved)
+    recipe!(|context, saved| Block::new(context, &config, image(&file, &config)?, saved))
+}
+
+pub fn scsi(file: File, config: spec::Drive) -> Recipe {
+    recipe!(|context, saved| Scsi::new(context, &config, image(&file, &config)?, saved))
+}
+
+/// `connect` reaches a new back end each time. The rig needs shared memory.
+pub fn fs(connect: impl Fn() -> io::Result<UnixStream> + 'static) -> Recipe {
+    recipe!(|context, saved| {
+        let (stream, is_new) = (connect()?, true);
+        let config = spec::Filesystem::default();
+        Fs::new(context, &config, FsSocket { stream, is_new }, saved)
     })
 }
 
 pub fn net(tap: File, metadata: Option<(Store, spec::MmdsConfig)>) -> Recipe {
     let metadata = metadata.map(|(store, config)| (Arc::new(Mutex::new(store)), config));
-    recipe!(Net, |link, saved| {
+    recipe!(|context, saved| {
         let (tap, vhost) = (tap.try_clone()?, None);
         let stack = metadata
             .as_ref()
             .map(|(store, config)| Stack::new(store.clone(), config));
         let config = spec::NetworkInterface::default();
-        Net::new(link, &config, vec![TapQueue { tap, vhost }], stack, saved)
+        Net::new(
+            context,
+            &config,
+            vec![TapQueue { tap, vhost }],
+            stack,
+            saved,
+        )
     })
 }
 
@@ -93,9 +113,9 @@ pub fn vsock(listener: UnixListener) -> (Recipe, Receiver<UnixStream>) {
         accept.send(outer).map_err(io::Error::other)?;
         Ok(inner)
     };
-    let recipe: Recipe = recipe!(Vsock, |link, saved| {
+    let recipe: Recipe = recipe!(|context, saved| {
         let dial = Box::new(dial.clone());
-        Vsock::new(link, GUEST_CID, listener.try_clone()?, dial, saved)
+        Vsock::new(context, GUEST_CID, listener.try_clone()?, dial, saved)
     });
     (recipe, accepted)
 }
@@ -110,18 +130,18 @@ pub fn console(listener: UnixListener) -> Recipe {
         };
         Port::new(&config, endpoint)
     };
-    recipe!(Console, |link, saved| {
+    recipe!(|context, saved| {
         let ports = vec![
             port(None, Endpoint::Socket(listener.try_clone()?)),
             port(Some("log"), Endpoint::File(file_with(b""))),
             port(Some(INNER_PORT), Endpoint::None),
         ];
-        Console::new(link, ports, saved)
+        Console::new(context, ports, saved)
     })
 }
 
 pub fn rng() -> Recipe {
-    Box::new(|link, _| Ok(Box::new(Rng::new(link, &spec::Entropy::default())?)))
+    Box::new(|context, _| Ok(Box::new(Rng::new(context, &spec::Entropy::default())?)))
 }
 
 pub fn balloon() -> Recipe {
@@ -130,7 +150,7 @@ pub fn balloon() -> Recipe {
         free_page_reporting: true,
         ..Default::default()
     };
-    recipe!(Balloon, |link, saved| Balloon::new(link, config, saved))
+    recipe!(|context, saved| Balloon::new(context, config, saved))
 }
 
 /// The guest is asked to plug half of it.
@@ -140,9 +160,15 @@ pub fn mem() -> Recipe {
         slot_size_mib: 4,
         block_size_mib: 2,
     };
-    recipe!(Mem, |link, saved| {
-        let is_new = saved.is_none();
-        let mem = Mem::new(link, config, HOTPLUG.start, Box::new(|_, _| Ok(())), saved)?;
+    recipe!(|context, saved| {
+        let is_new = Option::is_none(&saved);
+        let mem = Mem::new(
+            context,
+            config,
+            HOTPLUG.start,
+            Box::new(|_, _| Ok(())),
+            saved,
+        )?;
         if is_new {
             mem.request(config.total_size_mib / 2)?;
         }
@@ -151,8 +177,12 @@ pub fn mem() -> Recipe {
 }
 
 pub fn pmem() -> Recipe {
-    recipe!(Pmem, |link, saved| {
+    recipe!(|context, saved| {
         let (config, file) = (spec::Pmem::default(), file_with(&[0; 4096]));
-        Pmem::new(link, &config, file, 1 << 30..(1 << 30) + 4096, saved)
+        Pmem::new(context, &config, file, 1 << 30..(1 << 30) + 4096, saved)
     })
+}
+
+pub fn tablet() -> Recipe {
+    recipe!(|context, saved| Tablet::new(context, saved))
 }

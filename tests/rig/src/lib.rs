@@ -4,14 +4,15 @@
 //! starts in microseconds. Whatever goes wrong here panics.
 
 pub mod catalog;
+mod platform;
 mod registers;
 mod rig;
 mod ring;
+pub mod scsi;
 mod step;
-mod surroundings;
 pub mod vsock;
 
+pub use platform::TestPlatform;
 pub use rig::{Recipe, Rig, Wiring, ram};
 pub use ring::Part;
 pub use step::{Address, Edit, Step, edit};
-pub use surroundings::Surroundings;

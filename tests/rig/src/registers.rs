@@ -1,5 +1,6 @@
 //! Where each transport keeps the registers that a driver needs (virtio 1.2, 4.1.4 and 4.2.2).
 
+/// The offset of each register in one transport.
 pub struct Registers {
     pub device_features_select: u64,
     pub device_features: u64,

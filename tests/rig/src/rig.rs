@@ -1,26 +1,30 @@
 //! A device on a bus, and the driver that talks to it.
 
+use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, MutexGuard};
 
 use arbitrary::Arbitrary;
 use devices::GuestRam;
-use devices::bus::{Bus, BusDevice};
-use devices::irq::Bell;
-use devices::pci::{Ecam, PciRoot};
+use devices::bus::{BusDevice, Buses};
+use devices::device::Device;
+use devices::irq::{EventNotifier, SharedLine};
+use devices::pci::{Ecam, PciAddress, PciFunction, PciRoot, Windows};
+use devices::state::{State, restored};
 use devices::virtio::transport::{
-    Attachment, MmioTransport, PciTransport, Transport, TransportState,
+    self, Core, MmioTransport, PciResources, PciTransport, TransportInputs,
 };
-use devices::virtio::{DeviceState, Link, PollWindow, VirtioDevice};
+use devices::virtio::{DeviceContext, PollWindow, VirtioDevice};
+use rustix::fs::{MemfdFlags, memfd_create};
 use virtio_bindings::virtio_config::*;
 use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
 use vm_memory::mmap::MmapRegionBuilder;
-use vm_memory::{Bytes, GuestAddress, GuestRegionMmap};
+use vm_memory::{Bytes, FileOffset, GuestAddress, GuestRegionMmap};
 
+use crate::platform::TestPlatform;
 use crate::registers::{self, Registers};
 use crate::ring::{self, Part, Ring};
-use crate::surroundings::Surroundings;
 
 /// The guest memory that a virtio-mem device has charge of.
 pub(crate) const HOTPLUG: Range<u64> = 64 << 20..80 << 20;
@@ -28,8 +32,12 @@ const PCI_WINDOW: Range<u64> = 0xc000_0000..0xd000_0000;
 /// Where slot 1 is in the configuration window.
 const SLOT: u64 = 1 << 15;
 
+/// The id under which the device is saved.
+pub(crate) const ID: &str = "device";
+
 /// Makes a device, new or from its saved state.
-pub type Recipe = Box<dyn Fn(Arc<Link>, Option<DeviceState>) -> io::Result<Box<dyn VirtioDevice>>>;
+pub type Recipe =
+    Box<dyn Fn(Arc<DeviceContext>, &mut Option<State>) -> io::Result<Box<dyn VirtioDevice>>>;
 
 /// Guest memory that no hypervisor knows of.
 pub fn ram(regions: &[Range<u64>]) -> GuestRam {
@@ -42,24 +50,29 @@ pub fn ram(regions: &[Range<u64>]) -> GuestRam {
     GuestRam::from_regions(regions.iter().map(map).collect()).unwrap()
 }
 
+/// The transport that the device is behind.
 #[derive(Arbitrary, Clone, Copy, Debug)]
 pub enum Wiring {
     Mmio,
     Pci,
 }
 
-struct Plugged {
-    transport: Arc<dyn Transport>,
-    registers: Arc<dyn BusDevice>,
-    /// The bus is kept so that BARs have somewhere to go.
-    pci: Option<(Ecam, Arc<Bus>)>,
+enum Plugged {
+    Mmio(Arc<MmioTransport>),
+    Pci {
+        transport: Arc<PciTransport>,
+        ecam: Ecam,
+        /// Kept so that BARs have somewhere to go.
+        _buses: Buses,
+    },
 }
 
+/// One real virtio device, with guest memory and a driver for it.
 pub struct Rig {
     recipe: Recipe,
     wiring: Wiring,
     plugged: Option<Plugged>,
-    surroundings: Arc<Surroundings>,
+    platform: Arc<TestPlatform>,
     pub(crate) ram: Arc<GuestRam>,
     pub(crate) rings: Vec<Ring>,
     /// The driver has kept to the rules since the last reset, so the device must too.
@@ -69,60 +82,93 @@ pub struct Rig {
 impl Rig {
     /// The device comes out running, with every feature that it offers.
     pub fn new(wiring: Wiring, recipe: Recipe) -> Self {
+        Self::on(ram(&[0..ring::RAM_LEN, HOTPLUG]), wiring, recipe)
+    }
+
+    /// The same, on memory that a vhost-user back end can map.
+    pub fn with_shared_memory(wiring: Wiring, recipe: Recipe) -> Self {
+        let file = File::from(memfd_create(c"guest", MemfdFlags::CLOEXEC).unwrap());
+        file.set_len(ring::RAM_LEN).unwrap();
+        let mapping = MmapRegionBuilder::new(ring::RAM_LEN as usize)
+            .with_file_offset(FileOffset::new(file, 0))
+            .with_mmap_prot(libc::PROT_READ | libc::PROT_WRITE)
+            .with_mmap_flags(libc::MAP_SHARED);
+        let region = GuestRegionMmap::new(mapping.build().unwrap(), GuestAddress(0)).unwrap();
+        Self::on(
+            GuestRam::from_regions(vec![region]).unwrap(),
+            wiring,
+            recipe,
+        )
+    }
+
+    fn on(ram: GuestRam, wiring: Wiring, recipe: Recipe) -> Self {
         let mut rig = Self {
             recipe,
             wiring,
             plugged: None,
-            surroundings: Arc::default(),
-            ram: Arc::new(ram(&[0..ring::RAM_LEN, HOTPLUG])),
+            platform: Arc::default(),
+            ram: Arc::new(ram),
             rings: Vec::new(),
             is_honest: true,
         };
-        rig.plugged = Some(rig.plug(None, None).unwrap());
+        rig.plugged = Some(rig.plug(None).unwrap());
         rig.resume();
         rig.initialise(u64::MAX);
         rig
     }
 
-    fn plug(
-        &self,
-        transport: Option<TransportState>,
-        device: Option<DeviceState>,
-    ) -> io::Result<Plugged> {
-        let outside = &self.surroundings;
-        let link = Link::new("device".into(), outside.clone(), PollWindow::default());
-        let parts = Attachment {
-            device: (self.recipe)(link.clone(), device)?,
-            link,
+    fn plug(&self, mut saved: Option<State>) -> io::Result<Plugged> {
+        let (platform, id) = (&self.platform, transport::component_id(ID));
+        let (context, threads) =
+            DeviceContext::new(ID.into(), platform.clone(), PollWindow::default());
+        let inputs = TransportInputs {
+            device: (self.recipe)(context.clone(), &mut saved)?,
+            context,
             ram: self.ram.clone(),
-            doorbells: outside.clone(),
+            io_events: platform.clone(),
         };
-        let on_mmio = |parts, saved| {
-            let transport = Arc::new(MmioTransport::new(parts, 0, Bell::new()?, saved)?);
-            Ok(Plugged {
-                registers: transport.clone(),
-                transport,
-                pci: None,
-            })
-        };
-        let on_pci = |parts, saved| {
-            let (bus, bar) = (Arc::default(), Some(PCI_WINDOW.start as u32));
-            let transport = Arc::new(PciTransport::new(parts, bar, outside.clone(), saved)?);
-            let root = PciRoot::new(&bus, PCI_WINDOW);
-            root.add(transport.clone())?;
-            Ok(Plugged {
-                registers: transport.clone(),
-                transport,
-                pci: Some((Ecam(Arc::new(root)), bus)),
-            })
-        };
-        match (self.wiring, transport) {
-            (Wiring::Mmio, None) => on_mmio(parts, None),
-            (Wiring::Pci, None) => on_pci(parts, None),
-            (Wiring::Mmio, Some(TransportState::Mmio(saved))) => on_mmio(parts, Some(saved)),
-            (Wiring::Pci, Some(TransportState::Pci(saved))) => on_pci(parts, Some(saved)),
-            _ => Err(io::Error::other("it was saved on the other transport")),
+        platform.start_threads(&threads);
+        if let Wiring::Mmio = self.wiring {
+            let transport =
+                MmioTransport::new(inputs, 0, EventNotifier::new()?, restored(&mut saved, &id)?)?;
+            return Ok(Plugged::Mmio(Arc::new(transport)));
         }
+        let resources = PciResources {
+            bar_address: Some(PCI_WINDOW.start),
+            msi: platform.clone(),
+            intx: SharedLine::new(|_| ()).connect(),
+        };
+        let transport = Arc::new(PciTransport::new(
+            inputs,
+            resources,
+            restored(&mut saved, &id)?,
+        )?);
+        let (buses, windows) = (
+            Buses::default(),
+            Windows {
+                io: 0..0,
+                memory32: PCI_WINDOW,
+                memory64: 0..0,
+            },
+        );
+        let root = PciRoot::new(&buses, windows);
+        root.add(PciAddress::on_root_bus(1, 0), transport.clone())?;
+        Ok(Plugged::Pci {
+            transport,
+            ecam: Ecam(Arc::new(root)),
+            _buses: buses,
+        })
+    }
+
+    fn device(&self) -> &dyn Device {
+        match self.plugged() {
+            Plugged::Mmio(transport) => &**transport,
+            Plugged::Pci { transport, .. } => &**transport,
+        }
+    }
+
+    fn core(&self) -> MutexGuard<'_, Core> {
+        transport::core_of(self.device()).expect("it is a virtio device")
     }
 
     fn plugged(&self) -> &Plugged {
@@ -152,7 +198,7 @@ impl Rig {
         let known = VIRTIO_CONFIG_S_ACKNOWLEDGE | VIRTIO_CONFIG_S_DRIVER;
         self.set(at.status, known | VIRTIO_CONFIG_S_FEATURES_OK);
         let has_event_index = features & 1 << VIRTIO_RING_F_EVENT_IDX != 0;
-        let queues = self.plugged().transport.core().counters().len() as u64;
+        let queues = self.core().counters().len() as u64;
         assert!(queues <= ring::MAX_QUEUES);
         self.rings = (0..queues)
             .map(|queue| Ring::new(self.ram.clone(), queue, has_event_index))
@@ -184,19 +230,25 @@ impl Rig {
     }
 
     pub(crate) fn read(&self, offset: u64, data: &mut [u8]) {
-        self.plugged().registers.read(offset, data);
+        match self.plugged() {
+            Plugged::Mmio(transport) => transport.read(offset, data),
+            Plugged::Pci { transport, .. } => transport.read_bar(0, offset, data),
+        }
     }
 
     pub(crate) fn write(&self, offset: u64, data: &[u8]) {
-        self.plugged().registers.write(offset, data);
+        match self.plugged() {
+            Plugged::Mmio(transport) => transport.write(offset, data),
+            Plugged::Pci { transport, .. } => transport.write_bar(0, offset, data),
+        }
     }
 
     /// Reads into `data`, or writes it. An MMIO device has no such space.
     pub fn access_pci_config(&self, offset: u8, data: &mut [u8], is_write: bool) {
-        match &self.plugged().pci {
-            Some((window, _)) if is_write => window.write(SLOT + u64::from(offset), data),
-            Some((window, _)) => window.read(SLOT + u64::from(offset), data),
-            None => {}
+        match self.plugged() {
+            Plugged::Pci { ecam, .. } if is_write => ecam.write(SLOT + u64::from(offset), data),
+            Plugged::Pci { ecam, .. } => ecam.read(SLOT + u64::from(offset), data),
+            Plugged::Mmio(_) => {}
         }
     }
 
@@ -228,37 +280,38 @@ impl Rig {
     }
 
     pub fn pause(&self) {
-        self.plugged().transport.core().pause();
+        self.device().pause();
     }
 
     pub fn resume(&self) {
-        self.plugged().transport.core().resume();
+        self.device().resume();
     }
 
     pub fn with_device<D: VirtioDevice, R>(&self, job: impl FnOnce(&mut D) -> R) -> R {
-        let mut core = self.plugged().transport.core();
+        let mut core = self.core();
         job(core.device().expect("the device is of that kind"))
     }
 
     /// Pauses the device, and encodes its state as a snapshot does.
     pub fn save(&self) -> Vec<u8> {
         self.pause();
-        let transport = &self.plugged().transport;
-        let device = transport.core().save_device().unwrap();
-        postcard::to_stdvec(&(transport.save(), device)).unwrap()
+        let (mut state, mut bytes) = (State::default(), Vec::new());
+        self.device().save(ID, &mut state).unwrap();
+        ciborium::into_writer(&state, &mut bytes).unwrap();
+        bytes
     }
 
     /// Replaces the device by a paused one in the state `saved`, or else by a new one.
     pub fn restore(&mut self, saved: &[u8]) -> io::Result<()> {
         self.unplug();
-        let restored = postcard::from_bytes(saved)
+        let restored = ciborium::from_reader(saved)
             .map_err(io::Error::other)
-            .and_then(|(transport, device)| self.plug(Some(transport), Some(device)));
+            .and_then(|state| self.plug(Some(state)));
         let (plugged, outcome) = match restored {
             Ok(plugged) => (plugged, Ok(())),
             Err(error) => {
                 self.unplug();
-                (self.plug(None, None).unwrap(), Err(error))
+                (self.plug(None).unwrap(), Err(error))
             }
         };
         self.plugged = Some(plugged);
@@ -267,7 +320,7 @@ impl Rig {
 
     fn unplug(&mut self) {
         self.plugged = None;
-        self.surroundings.join_threads();
+        self.platform.join_threads();
     }
 
     /// All that the driver can see of the device: its registers, and the rings.

@@ -18,12 +18,14 @@ const STRIDE: u64 = 0x800;
 /// Each descriptor has a buffer of its own.
 const BUFFER_LEN: u64 = 128 << 10;
 
+/// One descriptor of a request: bytes for the device, or room for its answer.
 #[derive(Clone, Copy, Debug)]
 pub enum Part<'a> {
     Readable(&'a [u8]),
     Writable(usize),
 }
 
+/// The driver's side of one split virtqueue, which checks what the device puts in it.
 pub struct Ring {
     ram: Arc<GuestRam>,
     queue: u64,

@@ -6,6 +6,7 @@ use vm_memory::{Bytes, GuestAddress};
 use crate::ring::{RAM_LEN, RINGS_END};
 use crate::{Part, Rig};
 
+/// One thing that a driver, or the VMM, does to a device.
 #[derive(Arbitrary, Clone, Debug)]
 pub enum Step {
     Offer {
@@ -50,6 +51,7 @@ pub enum Step {
     Restore(Vec<Edit>),
 }
 
+/// A guest address, chosen so that the interesting ones come up often.
 #[derive(Arbitrary, Clone, Copy, Debug)]
 pub enum Address {
     NearRings(u16),

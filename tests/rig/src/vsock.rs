@@ -7,6 +7,7 @@ pub const HEADER_LEN: usize = 44;
 pub const RX: usize = 0;
 pub const TX: usize = 1;
 
+/// The operation of a vsock packet.
 #[derive(Arbitrary, Clone, Copy, Debug, PartialEq)]
 pub enum Op {
     Request = 1,
@@ -18,6 +19,7 @@ pub enum Op {
     CreditRequest,
 }
 
+/// A vsock packet, as the driver sends or receives it.
 #[derive(Clone, Debug)]
 pub struct Packet {
     pub guest_port: u32,

@@ -32,15 +32,15 @@ fn check_common(husk: &Husk, agent: &str) {
         "127.0.0.1"
     );
 
-    let exec = husk.attempt(
+    let exec = husk.try_run(
         r#"echo in | husk exec -i -e A=b sh -c 'cat; echo "$1" $A >&2; exit 3' sh '$(x) ;'"#,
     );
     assert_eq!(
         (exec.code, &*exec.stdout, &*exec.stderr),
         (3, "in\n", "$(x) ; b\n")
     );
-    husk.says("husk exec sh -c 'kill -9 $$'", 137, "");
-    husk.says("husk exec nothing", 127, "nothing");
+    husk.assert_exits("husk exec sh -c 'kill -9 $$'", 137, "");
+    husk.assert_exits("husk exec nothing", 127, "nothing");
     let killed = api(husk)
         .request(
             "PUT",
@@ -59,13 +59,13 @@ fn check_common(husk: &Husk, agent: &str) {
     );
     assert_eq!(slow.status, 504);
 
-    husk.says(SENTINEL, 1, "No such file");
+    husk.assert_exits(SENTINEL, 1, "No such file");
     let mut waiting = husk.spawn(&format!("{SENTINEL} --wait 5m"));
     husk.run("husk exec sh -c 'mkdir /run/cluster-api; echo failure >/run/cluster-api/bootstrap-success.complete'");
-    husk.says(SENTINEL, 1, "holds \"failure\\n\"");
+    husk.assert_exits(SENTINEL, 1, "holds \"failure\\n\"");
     husk.run("echo success | husk cp - :/run/cluster-api/bootstrap-success.complete");
     assert_eq!(waiting.exit_code(), 0);
-    husk.says(
+    husk.assert_exits(
         "husk probe --timeout 2m -- sh -c 'echo why >&2; exit 1'",
         1,
         "status 1: why",
@@ -77,20 +77,44 @@ fn check_common(husk: &Husk, agent: &str) {
          husk cp tree :/tmp; husk cp vm:/tmp/tree back; diff -r --no-dereference tree back",
     );
     assert_eq!(husk.run("husk exec stat -c %a '/tmp/tree/a b&c%'"), "750");
-    husk.says("husk cp :/nothing data", 1, "No such file");
-    husk.says("husk cp data :/dev/full", 1, "No space left");
+    husk.assert_exits("husk cp :/nothing data", 1, "No such file");
+    husk.assert_exits("husk cp data :/dev/full", 1, "No space left");
     husk.run("cmp data tree/a*");
+    check_copies_keep_attributes(husk);
+}
+
+/// With the stock agent, only a new folder goes through `tar`, and none from /proc.
+fn check_copies_keep_attributes(husk: &Husk) {
+    let list = |folder: &str| {
+        husk.run(&format!(
+            "cd {folder}; find . -printf '%p %m %Ts\\n' | sort"
+        ))
+    };
+    husk.run(
+        "mkdir -p small/private; echo key >small/private/key; chmod 700 small/private; chmod 640 small/private/key
+         touch -d @1000000000 small/private/key small/private; touch -d @1100000000 small
+         husk cp small :/tmp; husk cp :/tmp/small small-back
+         husk exec mkdir /tmp/merged; husk cp small/. :/tmp/merged; husk cp :/tmp/merged/private private-back
+         husk cp small/private/key :/tmp/key; husk cp :/tmp/key key-back; husk cp :/proc/sys/kernel/random random",
+    );
+    assert_eq!(list("small-back"), list("small"));
+    assert_eq!(list("private-back"), list("small/private"));
+    assert_eq!(husk.run("stat -c '%a %Y' key-back"), "640 1000000000");
+    assert_eq!(
+        husk.run("stat -c %a random; wc -c <random/boot_id"),
+        "555\n37"
+    );
 }
 
 /// An agent that stops answering holds up nothing else, and is in step again when it comes back.
 fn check_silence(husk: &Husk, run: &mut Process, stop: &str) {
     run.send(&format!("{stop}\n"));
     wait_until("silence", || {
-        husk.attempt("husk probe --timeout 2 --ping").code == 3
+        husk.try_run("husk probe --timeout 2 --ping").code == 3
     });
     let mut stuck = husk.spawn("husk exec echo late");
     assert_eq!(api(husk).get("/")["state"], "Running");
-    husk.says("husk probe --timeout 1 --file /etc/passwd", 3, "agent");
+    husk.assert_exits("husk probe --timeout 1 --file /etc/passwd", 3, "agent");
     run.send("\n");
     assert_eq!((stuck.exit_code(), &*stuck.stdout.finish()), (0, "late\n"));
 }
@@ -117,7 +141,7 @@ fn husk_agent_serves_every_command() {
         "65534\nnobody"
     );
     assert_eq!(husk.run("husk exec yes | head -n 1"), "y");
-    husk.says("husk exec --timeout 2 sleep 777", 124, "did not finish");
+    husk.assert_exits("husk exec --timeout 2 sleep 777", 124, "did not finish");
     // A shell runs a trap only between commands, and the signal can come just before a long sleep.
     let mut sleeper =
         husk.spawn("husk exec sh -c 'trap \"exit 5\" INT; echo up; while :; do sleep 0.2; done'");
@@ -126,7 +150,7 @@ fn husk_agent_serves_every_command() {
     assert_eq!(sleeper.exit_code(), 5);
     husk.run("husk exec sh -c '(true &) </dev/null'");
     let gone = "husk exec sh -c '! pidof sleep && ! grep -s \"^State:.Z\" /proc/*/status'";
-    wait_until("init to reap everything", || husk.attempt(gone).code == 0);
+    wait_until("init to reap everything", || husk.try_run(gone).code == 0);
 
     let mut shell = Terminal::open(
         &husk,
@@ -179,14 +203,23 @@ fn husk_agent_serves_every_command() {
             .clone()
     };
     assert_eq!(freeze("frozen"), 1);
-    husk.says("husk probe -- true", 4, "frozen");
+    husk.assert_exits("husk probe -- true", 4, "frozen");
+    husk.run("husk probe --pass-if-paused -- true");
     assert_eq!(freeze("thawed"), 1);
+    husk.assert_exits("husk freeze", 0, "has frozen 1 file systems");
+    husk.assert_exits("husk freeze", 0, "frozen already");
+    husk.assert_exits("husk thaw", 0, "has thawed 1 file systems");
+    // Nobody thaws it this time.
+    husk.run("husk freeze --thaw-after 1s");
+    wait_until("the deadline", || {
+        husk.try_run("husk exec touch /mnt/thawed").code == 0
+    });
 
     let mut keeper = husk.spawn("husk exec sh -c 'echo up; exec </dev/console; read -r line; $line $PPID; read -r _; kill -CONT $PPID'");
     keeper.stdout.expect("up");
     check_silence(&husk, &mut run, "kill -STOP");
     // Init starts a new agent.
-    husk.attempt("husk exec sh -c 'kill -9 $PPID'");
+    husk.try_run("husk exec sh -c 'kill -9 $PPID'");
     wait_for_agent(&husk);
 
     let mut events = husk.spawn("husk events");
@@ -195,12 +228,12 @@ fn husk_agent_serves_every_command() {
     events
         .stdout
         .expect(" agent_connected agent=\"husk-agent\"");
-    husk.says(SENTINEL, 1, "No such file");
+    husk.assert_exits(SENTINEL, 1, "No such file");
     assert_eq!(
         husk.run("husk exec sh -c 'mount /dev/vda /mnt; cat /mnt/note'"),
         "kept"
     );
-    husk.says("husk stop --grace-period 5m", 0, "vm has shut down");
+    husk.assert_exits("husk stop --grace-period 5m", 0, "vm has shut down");
     assert_eq!((run.exit_code(), forward.exit_code()), (0, 1));
     assert!(
         !husk
@@ -222,6 +255,19 @@ fn a_hundred_mebibytes_cross_intact_both_ways() {
 }
 
 #[test]
+fn folders_are_copied_with_no_programs_in_the_guest() {
+    let husk = Husk::with(&["small-kernel"]);
+    husk.run("mkdir -p root tree/a/b; for n in $(seq 300); do echo $n >tree/a/$n; done; ln -s a tree/link");
+    let _run = husk.spawn(&format!("{SMALL} --append quiet"));
+    wait_for_agent(&husk);
+    husk.assert_exits("husk exec mkdir /x", 127, "mkdir");
+    husk.run(
+        "husk cp tree :/new/place; husk cp :/new/place back; diff -r --no-dereference tree back",
+    );
+    husk.assert_exits("husk cp :/dev devices", 0, "left out \"dev/null\"");
+}
+
+#[test]
 fn the_stock_agent_serves_the_same_commands() {
     let husk = Husk::with(&["small-kernel", "qemu-agent"]);
     let disk = "--disk $FIXTURES/qemu-agent/root.ext4";
@@ -235,8 +281,8 @@ fn the_stock_agent_serves_the_same_commands() {
         .stdout
         .expect(" agent_connected agent=\"qemu-guest-agent\"");
     check_common(&husk, "qemu-guest-agent");
-    husk.says("husk exec -t sh", 125, "needs husk-agent");
-    husk.says("husk port-forward :7", 1, "needs husk-agent");
+    husk.assert_exits("husk exec -t sh", 125, "needs husk-agent");
+    husk.assert_exits("husk port-forward :7", 1, "needs husk-agent");
     check_silence(
         &husk,
         &mut run,
@@ -248,9 +294,9 @@ fn the_stock_agent_serves_the_same_commands() {
     run.send("killall -KILL acpid qemu-ga; while pidof qemu-ga; do sleep 1; done\n");
     run.send("qemu-ga -p /dev/vport*p* -t /run --block-rpcs guest-exec &\n");
     wait_until("the restricted agent", || {
-        husk.attempt("husk probe -- true").code == 4
+        husk.try_run("husk probe -- true").code == 4
     });
-    husk.says("husk exec true", 125, "has disabled guest-exec");
+    husk.assert_exits("husk exec true", 125, "has disabled guest-exec");
     run.signal(Signal::TERM);
     assert_eq!(run.exit_code(), 0);
     run.stdout.expect("guest: shutting down");
@@ -299,7 +345,7 @@ fn on_a_disk_husk_agent_can_be_init_or_a_service() {
         husk.run("husk exec sh -c 'cat /note; ls /run; dmesg | grep -c recovery; true'"),
         "kept\n0"
     );
-    husk.attempt("husk exec poweroff");
+    husk.try_run("husk exec poweroff");
     assert_eq!(run.exit_code(), 0);
     assert!(
         !husk
@@ -308,7 +354,7 @@ fn on_a_disk_husk_agent_can_be_init_or_a_service() {
     );
 
     // Without acpid, only the agent can shut the guest down.
-    let outcome = husk.attempt(&format!(
+    let outcome = husk.try_run(&format!(
         "{line} --grace-period 5m -- sh -c 'killall acpid; cat /note'"
     ));
     assert_eq!(

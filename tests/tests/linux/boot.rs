@@ -42,7 +42,7 @@ fn pvh_with_ram_above_4_gib_a_clock_and_the_power_button() {
     for clock in ["date +%s", "cat /sys/class/rtc/rtc0/since_epoch"] {
         let time: u64 = vmm.shell(clock).parse().unwrap();
         assert!(
-            (before - 2..before + patience().as_secs()).contains(&time),
+            (before - 2..before + wait_timeout().as_secs()).contains(&time),
             "{clock} gives {time}"
         );
     }
@@ -76,10 +76,10 @@ fn an_elf_kernel_without_pvh_and_ctrl_alt_del() {
     assert!(!came_through_pvh(&mut vmm));
     // This kernel has no virtual terminal to act on the keys, so the test reads them.
     // Each key makes three events of 24 bytes.
-    vmm.begin("exec </dev/input/event1; echo listening; head -c 216 | od -An -v -tu2 -w24 | awk '$9 == 1 {print $10}' | xargs");
+    vmm.start_script("exec </dev/input/event1; echo listening; head -c 216 | od -An -v -tu2 -w24 | awk '$9 == 1 {print $10}' | xargs");
     vmm.process.stdout.expect("listening");
     vmm.api.action("SendCtrlAltDel");
-    assert_eq!(vmm.end(), "29 56 111");
+    assert_eq!(vmm.finish_script(), "29 56 111");
 }
 
 #[test]
@@ -134,6 +134,16 @@ fn sockets_cores_and_threads_are_as_configured() {
     vmm.boot_linux("");
     let lists = vmm.shell("cd /sys/devices/system/cpu; cat online cpu[0-7]/topology/thread_siblings_list cpu[07]/topology/package_cpus_list | xargs");
     assert_eq!(lists, "0-7 0-1 0-1 2-3 2-3 4-5 4-5 6-7 6-7 0-3 4-7");
+}
+
+#[test]
+fn a_core_can_have_more_than_two_threads() {
+    let config = json!({"vcpu_count": 6, "threads_per_core": 3, "mem_size_mib": 128});
+    let mut vmm = machine(Transport::Mmio, config);
+    vmm.boot_linux("");
+    let lists =
+        vmm.shell("cat /sys/devices/system/cpu/cpu[05]/topology/thread_siblings_list | xargs");
+    assert_eq!(lists, "0-2 3-5");
 }
 
 #[test]

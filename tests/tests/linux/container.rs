@@ -127,6 +127,7 @@ fn runc(bundle: &TempDir) -> Command {
     runc
 }
 
+/// A running container that stands in for a pod.
 pub struct Container {
     process: Process,
     pub pid: u32,

@@ -33,3 +33,33 @@ fn a_cpu_template_changes_a_model_specific_register() {
     vmm.boot_linux("");
     assert_contains(&vmm.shell("grep microcode /proc/cpuinfo"), "0x4855534b");
 }
+
+#[test]
+fn linux_boots_under_the_static_templates_and_sees_what_they_leave() {
+    for (template, model) in [("C3", 62), ("T2S", 63), ("T2CL", 63)] {
+        let mut vmm = Launch::default().spawn();
+        vmm.api
+            .patch("/machine-config", json!({"cpu_template": template}));
+        // The nested host's emulator hides a guest's XSETBV from KVM, which breaks XSAVE there.
+        let is_emulated = std::env::var_os("HUSK_NESTED").is_some();
+        vmm.boot_linux(if is_emulated { "noxsave" } else { "" });
+        let cpuinfo = vmm.shell("cat /proc/cpuinfo");
+        assert_contains(&cpuinfo, &format!("model\t\t: {model}"));
+        let has = |flag| cpuinfo.split_whitespace().any(|word| word == flag);
+        assert!(has("sse4_2") && !has("adx") && !has("pdpe1gb"), "{cpuinfo}");
+        assert_eq!(has("bmi2"), template != "C3", "{cpuinfo}");
+    }
+}
+
+/// While the PIT re-injects ticks, KVM keeps AVIC off. Intel's APICv does not mind.
+#[test]
+fn the_pit_stops_reinjecting_on_amd_alone() {
+    let husk = Husk::new();
+    let boot = json!({"boot-source": {"kernel_image_path": test_guest(), "boot_args": "do=spin"}});
+    std::fs::write(husk.path("vm.json"), boot.to_string()).unwrap();
+    let calls = husk.run(
+        "strace -f -o calls -e ioctl husk-vmm --no-api --config-file vm.json >out & until grep -q ready out; do sleep 0.2; done
+         sleep 3; kill $(cat /proc/$!/task/$!/children); wait; grep -c 'KVM_REINJECT_CONTROL.* = 0' calls || true",
+    );
+    assert_eq!(calls, shell("grep -cm1 -w svm /proc/cpuinfo || true"));
+}

@@ -25,18 +25,18 @@ fn round_trip<S: Read + Write + AsFd>(
     address: &str,
     mut accept: impl FnMut() -> Option<S>,
 ) {
-    vmm.begin(&format!("socat -b 262144 -u {address} CREATE:/tmp/data; md5sum </tmp/data; socat -b 262144 -u OPEN:/tmp/data {address}; rm /tmp/data"));
+    vmm.start_script(&format!("socat -b 262144 -u {address} CREATE:/tmp/data; md5sum </tmp/data; socat -b 262144 -u OPEN:/tmp/data {address}; rm /tmp/data"));
     let mut next_call = || {
         let stream = wait_for("the guest's call", &mut accept);
         for direction in [Timeout::Send, Timeout::Recv] {
-            set_socket_timeout(&stream, direction, Some(patience())).unwrap();
+            set_socket_timeout(&stream, direction, Some(wait_timeout())).unwrap();
         }
         stream
     };
     next_call().write_all(data).unwrap();
     let mut returned = Vec::with_capacity(data.len());
     next_call().read_to_end(&mut returned).unwrap();
-    assert_eq!(vmm.end(), md5(data));
+    assert_eq!(vmm.finish_script(), md5(data));
     assert!(
         returned == data,
         "{} bytes came back, changed",
@@ -101,7 +101,7 @@ fn a_jailed_vm_in_a_pod_uses_every_device(transport: Transport) {
         listener.accept().ok().map(|(stream, _)| stream)
     });
 
-    vmm.begin("mkdir /written; echo writing; for n in 1 2 3 4 5 6 7 8; do cp /bin/busybox /written/$n; sync; done");
+    vmm.start_script("mkdir /written; echo writing; for n in 1 2 3 4 5 6 7 8; do cp /bin/busybox /written/$n; sync; done");
     vmm.process.stdout.expect("writing");
     vmm.api.patch("/vm", json!({"state": "Paused"}));
     assert_eq!(vmm.api.get("/")["state"], "Paused");
@@ -115,7 +115,7 @@ fn a_jailed_vm_in_a_pod_uses_every_device(transport: Transport) {
     std::thread::sleep(std::time::Duration::from_secs(1));
     assert_eq!(disk_time(), paused_at);
     vmm.api.patch("/vm", json!({"state": "Resumed"}));
-    vmm.end();
+    vmm.finish_script();
 
     vmm.process.send("poweroff\n");
     assert_eq!(vmm.process.exit_code(), 0);
@@ -168,7 +168,7 @@ fn offloads_and_jumbo_frames(transport: Transport, vhost: bool) {
         .status()
         .threads()
         .iter()
-        .any(|thread| thread.read("comm").starts_with("vhost-"));
+        .any(|thread| thread.name().starts_with("vhost-"));
     assert_eq!(
         has_worker || shell("ps -eo comm").contains(&format!("vhost-{}", vmm.pid)),
         vhost
@@ -222,27 +222,27 @@ fn named_ports_half_closed_streams_and_an_unread_console() {
     // A second client takes the place of the first.
     for seed in 0..2 {
         let (client, data) = (vmm.connect("agent.sock"), random_bytes(seed, MIB));
-        vmm.begin(&format!("exec 3<>{}; until head -c {MIB} <&3 >/tmp/data && [ -s /tmp/data ]; do :; done; cat /tmp/data >&3", port("org.qemu.guest_agent.0")));
+        vmm.start_script(&format!("exec 3<>{}; until head -c {MIB} <&3 >/tmp/data && [ -s /tmp/data ]; do :; done; cat /tmp/data >&3", port("org.qemu.guest_agent.0")));
         echo_through(&client, &data);
-        vmm.end();
+        vmm.finish_script();
     }
     vmm.shell("head -c 4000000 /dev/zero >/dev/hvc0");
 
     // The host stops sending, and still hears the answer.
-    vmm.begin("socat -t 1000 VSOCK-LISTEN:7 'EXEC:wc -c'");
+    vmm.start_script("socat -t 1000 VSOCK-LISTEN:7 'EXEC:wc -c'");
     let mut stream = wait_for("the guest to listen", || vmm.connect_vsock("v.sock", 7));
     stream.write_all(&[0; 100_000]).unwrap();
     stream.shutdown(Shutdown::Write).unwrap();
     assert_eq!(std::io::read_to_string(stream).unwrap(), "100000\n");
-    vmm.end();
+    vmm.finish_script();
 
     // The guest does the same.
-    vmm.begin("echo question | socat -t 1000 - VSOCK-LISTEN:8");
+    vmm.start_script("echo question | socat -t 1000 - VSOCK-LISTEN:8");
     let mut stream = wait_for("the guest to listen", || vmm.connect_vsock("v.sock", 8));
     assert_eq!(std::io::read_to_string(&stream).unwrap(), "question\n");
     stream.write_all(b"answer").unwrap();
     drop(stream);
-    assert_eq!(vmm.end(), "answer");
+    assert_eq!(vmm.finish_script(), "answer");
 }
 
 #[test]

@@ -23,7 +23,7 @@ use fctools::vmm::resource::system::ResourceSystem;
 use fctools::vmm::resource::{MovedResourceType, ResourceType};
 use futures_util::io::BufReader;
 use futures_util::{AsyncBufReadExt, AsyncRead, AsyncWrite, AsyncWriteExt};
-use husk_tests::{Netns, fixture, json, patience, program, scratch};
+use husk_tests::{Netns, fixture, json, program, scratch, wait_timeout};
 
 type Executor = EitherVmmExecutor<FlatVirtualPathResolver>;
 type Vm = fctools::vm::Vm<Executor, DirectProcessSpawner, TokioRuntime>;
@@ -176,7 +176,7 @@ async fn drive(folder: &Path, jailed: bool) {
     )
     .await
     .unwrap();
-    vm.start(patience()).await.unwrap();
+    vm.start(wait_timeout()).await.unwrap();
     assert_eq!(vm.get_firecracker_version().await.unwrap(), "1.16.0");
     assert_eq!(
         vm.get_machine_configuration().await.unwrap().mem_size_mib,
@@ -251,7 +251,7 @@ async fn drive(folder: &Path, jailed: bool) {
     };
     let mut restored = snapshot.prepare_vm(&mut vm, options).await.unwrap();
     vm.cleanup().await.unwrap();
-    restored.start(patience()).await.unwrap();
+    restored.start(wait_timeout()).await.unwrap();
     let mut console = Console::of(&mut restored);
     assert_eq!(console.run("cat /tmp/note").await, "remembered");
     restored.create_mmds_untyped(&document).await.unwrap();
@@ -274,7 +274,7 @@ fn boots_serves_metadata_balloons_and_restores(jailed: bool) {
             .unwrap();
         runtime
             .block_on(async {
-                tokio::time::timeout(2 * patience(), drive(folder.path(), jailed)).await
+                tokio::time::timeout(2 * wait_timeout(), drive(folder.path(), jailed)).await
             })
             .expect("it ends in time");
     });

@@ -1,15 +1,30 @@
 //! Tests with real Linux guests, which need hardware KVM or the nested host.
 
 mod agent;
+mod attach;
 mod boot;
 mod cgroup;
 mod container;
 mod cpu_config;
 mod devices;
+mod doctor;
 mod fctools;
 mod firmware;
+mod hotplug;
+mod images;
+mod kernel_cache;
+mod label;
+mod legacy;
+mod manual;
 mod memory;
 mod metadata;
+mod migration;
 mod pod_network;
 mod run;
+mod saving;
+mod scsi;
+mod shares;
 mod snapshots;
+mod uefi;
+mod viewer;
+mod watchdog;

@@ -5,7 +5,7 @@ use husk_tests::*;
 const MIB: u64 = 1024;
 
 #[test]
-fn freed_memory_leaves_the_vmm_and_plugged_memory_reaches_the_guest() {
+fn freed_memory_leaves_the_vmm_and_plugged_memory_reaches_the_guest_also_after_a_move() {
     let mut vmm = Launch::new(Transport::Pci).spawn();
     vmm.api.put(
         "/balloon",
@@ -39,6 +39,9 @@ fn freed_memory_leaves_the_vmm_and_plugged_memory_reaches_the_guest() {
             total(&mut vmm) == before + size * MIB
         });
         if size != 0 {
+            // The plugged blocks come along, and the pages that were given back stay so.
+            vmm.migrate(&["root"], |target, _| target.write("root.ext4", b""));
+            assert!(resident(&vmm) < full - 32 * MIB);
             vmm.shell("mount -o remount,size=200M /tmp; dd if=/dev/zero of=/tmp/big bs=1M count=130 2>/dev/null; rm /tmp/big");
         }
     }

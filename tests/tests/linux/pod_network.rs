@@ -28,14 +28,14 @@ fn boot(vmm: &mut Vmm, script: &[&str]) {
 fn assert_reachable_both_ways(vmm: &mut Vmm, address: &str, peer: &Netns, peer_address: &str) {
     let address: IpAddr = address.parse().unwrap();
     let stream = peer
-        .enter(|| TcpStream::connect_timeout(&SocketAddr::new(address, 7), patience()))
+        .enter(|| TcpStream::connect_timeout(&SocketAddr::new(address, 7), wait_timeout()))
         .expect("the guest is reached");
-    stream.set_read_timeout(Some(patience())).unwrap();
+    stream.set_read_timeout(Some(wait_timeout())).unwrap();
     echo_through(&stream, &random_bytes(1, 200_000));
 
     let listener = peer.enter(|| TcpListener::bind((peer_address, 0)).unwrap());
     listener.set_nonblocking(true).unwrap();
-    vmm.begin(&format!(
+    vmm.start_script(&format!(
         "socat -u TCP:{} -",
         listener.local_addr().unwrap()
     ));
@@ -43,7 +43,7 @@ fn assert_reachable_both_ways(vmm: &mut Vmm, address: &str, peer: &Netns, peer_a
     assert_eq!(caller.ip(), address);
     stream.write_all(b"hello").unwrap();
     drop(stream);
-    assert_eq!(vmm.end(), "hello");
+    assert_eq!(vmm.finish_script(), "hello");
 }
 
 fn the_guest_is_the_pod(plugin: &'static str, networks: [&str; 3]) {

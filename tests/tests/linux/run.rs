@@ -25,7 +25,7 @@ fn a_command_gets_its_input_and_gives_its_exact_output_and_status() {
     let line = format!(
         "{SMALL} --name box -e 'A=b c' -w '/my dir' -- sh -c '{script}' sh '$(x) ;' '' <input >output"
     );
-    let outcome = husk.attempt(&line);
+    let outcome = husk.try_run(&line);
     assert_eq!(
         (outcome.code, &*outcome.stderr),
         (42, "[$(x) ;][][b c][/my dir][box][750:7:8][../bin/sh]")
@@ -37,6 +37,7 @@ fn a_command_gets_its_input_and_gives_its_exact_output_and_status() {
 #[test]
 fn a_distributions_kernel_gets_its_modules_and_a_plain_user_is_told_what_confines_the_vmm() {
     let husk = with_root();
+    // The guest's root can take more than the half of its memory that Linux would allow.
     // The user has a /dev/kvm of their own, and copies of what lies in root's folders.
     let user = "setpriv --reuid 4242 --regid 4242 --clear-groups";
     let line = format!(
@@ -44,10 +45,10 @@ fn a_distributions_kernel_gets_its_modules_and_a_plain_user_is_told_what_confine
          mount --bind $FIXTURES/stock-kernel/modules modules; mount --bind $(dirname $(command -v husk)) programs
          mount -t tmpfs none scratch; mknod -m 666 scratch/kvm c 10 232; mount --bind scratch/kvm /dev/kvm
          {user} programs/husk run --kernel vmlinux --modules modules --rootfs root --disk size=1M \
-           -- cat /sys/module/vmw_vsock_virtio_transport/initstate /sys/block/vda/size"
+           -- sh -c 'cat /sys/module/vmw_vsock_virtio_transport/initstate /sys/block/vda/size; fallocate -l 300M /large'"
     );
     std::fs::write(husk.path("script"), line).unwrap();
-    let outcome = husk.attempt("unshare --mount sh -e script");
+    let outcome = husk.try_run("unshare --mount sh -e script");
     assert_eq!(
         (outcome.code, &*outcome.stdout),
         (0, "live\n2048\n"),
@@ -79,22 +80,22 @@ fn signals_reach_the_command_and_its_disk_is_left_clean() {
 #[test]
 fn what_keeps_a_command_from_running_is_said() {
     let husk = with_root();
-    husk.says(
+    husk.assert_exits(
         &format!("{SMALL} -- nothing"),
         127,
         "cannot run \"nothing\"",
     );
-    husk.says(
+    husk.assert_exits(
         &format!("{SMALL} --append rdinit=/nothing -- true"),
         3,
         "] Kernel panic - not syncing",
     );
-    husk.says(
+    husk.assert_exits(
         &format!("{SMALL} --memory 32M -- true"),
         125,
         "needs --memory",
     );
-    husk.says(
+    husk.assert_exits(
         &format!("{SMALL} --modules root -- true"),
         125,
         "has no modules.dep",
@@ -187,4 +188,17 @@ fn in_a_pod_the_agent_takes_the_pods_address_without_dhcp() {
     node.shell("ping -c 1 -w 60 fd09:7::2");
     assert_eq!(greeting(&node, 7), "hello\n");
     assert_eq!(pod.process.exit_code(), 0);
+}
+
+#[test]
+fn a_distributions_kernel_can_reboot_without_firmware() {
+    let husk = with_root();
+    let kernel = "--kernel $FIXTURES/stock-kernel/vmlinux --modules $FIXTURES/stock-kernel/modules";
+    // After a reset the memory device interrupts at once, before the kernel has set the PIC up.
+    let mut run = husk.spawn(&format!(
+        "husk run {kernel} --rootfs root --append quiet --max-memory 1G"
+    ));
+    husk.run("husk probe --ping --wait --timeout 5m; husk reboot");
+    run.stderr.expect("is rebooting");
+    husk.run("husk probe --ping --wait --timeout 5m");
 }

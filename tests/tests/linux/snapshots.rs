@@ -128,3 +128,32 @@ fn restores_on_mmio() {
 fn restores_with_vhost_net() {
     survives_restores(Transport::Pci, true, 2, Duration::ZERO);
 }
+
+/// The kernel keeps time by the TSC, as it does on real hardware.
+#[test]
+fn clock_realtime_moves_the_tsc_on_by_the_time_since_the_snapshot() {
+    let mut vmm = Vmm::spawn();
+    let initrd = fixture("busybox/initramfs.cpio");
+    vmm.boot_kernel(
+        &fixture("small-kernel/vmlinux"),
+        Some(&initrd),
+        "clocksource=tsc tsc=reliable",
+    );
+    vmm.shell("until grep -qx tsc /sys/devices/system/clocksource/*/current_clocksource; do sleep 0.2; done");
+    let uptime = |vmm: &mut Vmm| {
+        vmm.shell("cut -d. -f1 /proc/uptime")
+            .parse::<u64>()
+            .unwrap()
+    };
+    let before = uptime(&mut vmm);
+    let mut request =
+        json!({"snapshot_path": vmm.path("state"), "mem_file_path": vmm.path("memory")});
+    vmm.api.patch("/vm", json!({"state": "Paused"}));
+    vmm.api.put("/snapshot/create", request.clone());
+    std::thread::sleep(Duration::from_secs(10));
+
+    let mut restored = Vmm::spawn();
+    (request["resume_vm"], request["clock_realtime"]) = (true.into(), true.into());
+    restored.api.put("/snapshot/load", request);
+    assert!(uptime(&mut restored) >= before + 10);
+}

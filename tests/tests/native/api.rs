@@ -39,8 +39,8 @@ fn a_refused_request_changes_nothing() {
         (
             "PUT",
             "/machine-config",
-            json!({"vcpu_count": 33, "mem_size_mib": 1}),
-            "not between 1 and 32",
+            json!({"vcpu_count": 255, "mem_size_mib": 1}),
+            "not between 1 and 254",
         ),
         (
             "PATCH",
@@ -307,11 +307,7 @@ fn health_names_a_worker_that_is_stuck() {
         json!({"healthy": true, "culprits": {}})
     );
     for name in ["rng", "vcpu0", "husk-vmm"] {
-        let is_named = |thread: &ProcessStatus| {
-            fs::read_to_string(format!("/proc/{}/comm", thread.0))
-                .is_ok_and(|comm| comm.trim() == name)
-        };
-        let thread = vmm.status().threads().into_iter().find(is_named).unwrap();
+        let thread = vmm.status().thread(name);
         let stopped = crate::sys::StoppedThread::new(thread.0);
         let response = vmm.api.request("GET", "/health", Value::Null);
         assert_eq!(response.status, 503);
@@ -382,4 +378,30 @@ fn events_metrics_and_the_log_tell_the_vms_story() {
         (&record["id"], &record["level"]),
         (&json!("story"), &json!("error"))
     );
+}
+
+#[test]
+fn sockets_can_have_paths_longer_than_a_socket_address() {
+    let (husk, folder) = (Husk::new(), "f".repeat(150));
+    // The tests reach the sockets through the link.
+    husk.run(&format!("mkdir {folder}; ln -s {folder} short"));
+    let config = json!({
+        "boot-source": {"kernel_image_path": test_guest(), "boot_args": "do=vsock-call:9"},
+        "vsock": {"guest_cid": 3, "uds_path": format!("{folder}/vsock")},
+        "console": {"ports": [{"name": "port", "socket": format!("{folder}/{}", "n".repeat(150))}]},
+    });
+    std::fs::write(husk.path("vm.json"), config.to_string()).unwrap();
+    let listener = std::os::unix::net::UnixListener::bind(husk.path("short/vsock_9")).unwrap();
+    listener.set_nonblocking(true).unwrap();
+    let mut vmm = husk.spawn(&format!(
+        "husk-vmm --api-sock {folder}/api --config-file vm.json"
+    ));
+    let _connection = wait_for("the guest's connection", || {
+        assert!(vmm.status().is_none(), "{}", vmm.stderr.finish());
+        listener.accept().ok()
+    });
+    assert_eq!(husk.run(&format!("find {folder} -type s | wc -l")), "4");
+    husk.run(&format!("husk stop --force --api-sock {folder}/api"));
+    vmm.wait();
+    assert_eq!(husk.run("ls short/"), "vsock_9");
 }

@@ -2,10 +2,10 @@
 
 use husk_tests::*;
 
-const SUM: &str = "block-sum:0:0:2048";
+pub const SUM: &str = "block-sum:0:0:2048";
 
 #[track_caller]
-fn ask(run: &mut Process, command: &str) -> String {
+pub fn ask(run: &mut Process, command: &str) -> String {
     run.send(&format!("{command}\n"));
     run.stdout
         .line_after(&format!("{}: ", command.split(':').next().unwrap()))
@@ -19,7 +19,7 @@ fn each_clone_starts_from_the_saved_disk_and_keeps_its_writes_to_itself() {
     ask(&mut first, "block-write:0:0:10:1");
     ask(&mut first, "block-write:1:0:2048:2");
     let saved = [SUM, "block-sum:1:0:2048"].map(|sum| ask(&mut first, sum));
-    husk.says("husk snapshot saved", 0, "saved first");
+    husk.assert_exits("husk snapshot saved", 0, "saved first");
     ask(&mut first, "block-write:0:0:10:3");
     let before = husk.run("cksum base.raw saved/*");
 
@@ -47,13 +47,13 @@ fn each_clone_starts_from_the_saved_disk_and_keeps_its_writes_to_itself() {
     third.stdout.expect("guest: ready");
     assert_eq!(ask(&mut third, SUM), second);
 
-    husk.says("husk snapshot --name first .", 1, "no part of a snapshot");
-    husk.says(
+    husk.assert_exits("husk snapshot --name first .", 1, "no part of a snapshot");
+    husk.assert_exits(
         "echo more >>base.raw; husk run --from-snapshot saved",
         125,
         "base.raw has changed",
     );
-    husk.says(
+    husk.assert_exits(
         "echo '{\"version\": 2}' >saved/snapshot.json; husk run --from-snapshot saved",
         125,
         "version 2",
@@ -67,7 +67,7 @@ fn a_full_disk_leaves_the_previous_snapshot_whole_and_the_vm_running() {
     let sum = ask(&mut run, SUM);
     let script = "mount -t tmpfs -o size=64M none small; husk snapshot small/saved
         cat /dev/zero >small/filler || true; ! husk snapshot small/saved || exit; rm small/filler; cp -r small copy";
-    husk.says(
+    husk.assert_exits(
         &format!("mkdir small; unshare --mount sh -ec '{script}'"),
         0,
         "cannot save vm",
@@ -78,4 +78,38 @@ fn a_full_disk_leaves_the_previous_snapshot_whole_and_the_vm_running() {
         ask(&mut husk.spawn("husk run --from-snapshot copy/saved"), SUM),
         sum
     );
+}
+
+#[test]
+fn a_disk_with_an_external_data_file_can_be_cloned() {
+    let husk = Husk::new();
+    husk.run("qemu-img create -f qcow2 -o data_file=data disk.qcow2 1M");
+    let disk = "--disk disk.qcow2,data-file=data,write";
+    let mut run = husk.spawn(&format!(
+        "husk run --kernel $GUEST --append do=shell -m 16 {disk}"
+    ));
+    for seed in 1..4 {
+        ask(&mut run, &format!("block-write:0:{seed}00:10:{seed}"));
+        let sum = ask(&mut run, SUM);
+        husk.run("husk snapshot --stop saved");
+        run = husk.spawn("husk run --from-snapshot saved");
+        assert_eq!(ask(&mut run, SUM), sum);
+    }
+}
+
+#[test]
+fn a_streamed_snapshot_needs_none_of_the_files_that_the_vm_had() {
+    let husk = Husk::new();
+    husk.run("yes | head -c 2M >base.raw; cp $GUEST kernel");
+    let mut run = husk.spawn("husk run --kernel kernel --append do=shell -m 64 --disk base.raw");
+    assert_eq!(ask(&mut run, "block-write:0:0:4:7"), "ok");
+    let sum = ask(&mut run, SUM);
+
+    // A reader that goes away leaves the VM running, even with --stop.
+    husk.run("husk snapshot --stop - | head -c 1 >/dev/null");
+    assert_eq!(ask(&mut run, SUM), sum);
+    husk.run("mkdir saved; husk snapshot --stop - | tar -x -C saved; rm base.raw kernel");
+    husk.assert_nothing_is_left();
+    let mut clone = husk.spawn("husk run --from-snapshot saved");
+    assert_eq!(ask(&mut clone, SUM), sum);
 }

@@ -107,7 +107,7 @@ fn frames_of_every_size_cross_the_network() {
         );
 
         let socket = netns.enter(|| UdpSocket::bind("10.0.0.1:0").unwrap());
-        socket.set_read_timeout(Some(patience())).unwrap();
+        socket.set_read_timeout(Some(wait_timeout())).unwrap();
         let (data, mut buffer) = (random_bytes(3, 9000), [0; 9000]);
         for size in sizes {
             socket.send_to(&data[..size], "10.0.0.2:7").unwrap();
@@ -140,7 +140,7 @@ fn vsock_streams_open_from_either_side() {
 
         assert_eq!(vmm.result("vsock-call"), "refused");
         let (stream, _) = listener.accept().unwrap();
-        stream.set_read_timeout(Some(patience())).unwrap();
+        stream.set_read_timeout(Some(wait_timeout())).unwrap();
         echo_through(&{ stream }, &data);
         assert_eq!(vmm.result("vsock-call"), format!("echoed {}", data.len()));
     });

@@ -46,13 +46,26 @@ fn flags_and_exit_statuses_are_firecrackers() {
 }
 
 #[test]
+fn a_config_file_with_stray_keys_and_a_static_template_starts() {
+    let husk = Husk::new();
+    let config = json!({
+        "boot-source": {"kernel_image_path": test_guest(), "boot_args": "do=pvpanic"},
+        "machine-config": {"vcpu_count": 1, "mem_size_mib": 64, "cpu_template": "T2S"},
+        "enable_diff_snapshots": true,
+    });
+    fs::write(husk.path("vm.json"), config.to_string()).unwrap();
+    let warning = r#"the unknown key "enable_diff_snapshots" is ignored"#;
+    husk.assert_exits("husk-vmm --no-api --config-file vm.json", 3, warning);
+}
+
+#[test]
 fn what_is_not_supported_is_refused_by_name() {
     let vmm = Vmm::spawn();
     let cases = [
         (
             "PATCH",
             "/machine-config",
-            json!({"cpu_template": "T2"}),
+            json!({"cpu_template": "T3"}),
             "cpu_template",
         ),
         (
@@ -111,6 +124,12 @@ fn the_log_the_metrics_and_the_serial_port_go_where_they_are_sent() {
     assert_contains(&read("serial"), "guest: done");
     assert_contains(&read("log"), ":INFO] the guest reset itself");
     let metrics: Value = read("metrics").parse().unwrap();
+    // This client requires every field.
+    let strict: fctools::extension::metrics::Metrics =
+        serde_json::from_value(metrics.clone()).unwrap();
+    assert_eq!(strict.block.read_bytes, 4096);
+    let _: fctools::extension::metrics::BlockMetrics =
+        serde_json::from_value(metrics["block_d"].clone()).unwrap();
     assert_eq!(
         (&metrics["id"], &metrics["block_d"]["read_bytes"]),
         (&json!("anonymous-instance"), &json!(4096))
@@ -162,7 +181,7 @@ fn an_interfaces_rate_limit_holds_frames_until_it_is_lifted() {
             json!({"iface_id": "eth0", direction: {"ops": {"size": 0, "refill_time": 0}}}),
         );
         socket.send_to(b"free", "10.0.0.2:7").unwrap();
-        socket.set_read_timeout(Some(patience())).unwrap();
+        socket.set_read_timeout(Some(wait_timeout())).unwrap();
         assert_eq!(socket.recv(&mut [0; 9]).unwrap(), 4);
     }
 }

@@ -9,11 +9,12 @@ use crate::devices::fnv;
 
 /// Name, device id, number of queues, and a queue that the device takes from unasked. The guest's
 /// driver library does not know pmem's id, so that has a test of its own.
-const DEVICES: [(&str, u8, u8, u8); 7] = [
+const DEVICES: [(&str, u8, u8, u8); 8] = [
     ("net", 1, 2, 1),
     ("block", 2, 1, 0),
     ("console", 3, 2, 1),
     ("rng", 4, 1, 0),
+    ("scsi", 8, 3, 2),
     ("balloon", 13, 4, 0),
     ("vsock", 19, 3, 1),
     ("mem", 24, 1, 0),
@@ -50,11 +51,12 @@ impl Victim {
         let netns = Netns::new();
         netns.add_tap("tap0", "10.0.0.1/24");
         let mut vmm = Launch::new(transport).netns(&netns).spawn();
-        ["disk", "witness"]
+        ["disk", "witness", "scsi"]
             .into_iter()
             .for_each(|name| vmm.write(name, &witness()));
         vmm.add_drive("disk", "disk", json!({}));
         vmm.add_drive("witness", "witness", json!({"is_read_only": true}));
+        vmm.add_drive("scsi", "scsi", json!({"bus": "scsi"}));
         vmm.api.put(
             "/network-interfaces/eth0",
             json!({"iface_id": "eth0", "host_dev_name": "tap0"}),
@@ -69,6 +71,10 @@ impl Victim {
             .put("/vsock", json!({"guest_cid": 3, "uds_path": "v.sock"}));
         vmm.api
             .put("/hotplug/memory", json!({"total_size_mib": 128}));
+
+        if transport == Transport::Pci {
+            vmm.api.put("/display", json!({"tablet": true}));
+        }
 
         vmm.boot_guest("shell");
         vmm.process.stdout.expect("guest: ready");
@@ -105,7 +111,8 @@ impl Victim {
 fn a_broken_queue_stops_its_own_device_until_that_is_reset() {
     for transport in Transport::BOTH {
         let mut victim = Victim::boot(transport);
-        for (name, id, queues, watched) in DEVICES {
+        let tablet = (transport == Transport::Pci).then_some(("tablet", 18, 2, 1));
+        for (name, id, queues, watched) in DEVICES.into_iter().chain(tablet) {
             let mut abuse = |trick| victim.run(&format!("abuse:{id}:{queues}:{watched}:{trick}"));
             FATAL
                 .into_iter()
@@ -125,6 +132,16 @@ fn random_accesses_of_any_size_and_alignment_do_no_harm() {
     for transport in Transport::BOTH {
         let mut victim = Victim::boot(transport);
         assert_eq!(victim.run("noise:1:40000"), "ok");
+        if transport == Transport::Pci {
+            let api = client::Client::new(&victim.vmm.api.socket);
+            assert_eq!(
+                api.request("GET", "/display/screenshot")
+                    .send()
+                    .unwrap()
+                    .status(),
+                200
+            );
+        }
         victim.assert_unharmed();
     }
 }

@@ -6,7 +6,7 @@ use husk_tests::*;
 use rustix::process::Signal;
 
 use crate::jailer::Base;
-use crate::stand_in::Site;
+use crate::stand_in::PodOnNode;
 
 #[test]
 fn five_hundred_boots_in_one_process_leak_nothing() {
@@ -51,8 +51,8 @@ fn five_hundred_boots_in_one_process_leak_nothing() {
 /// killed.
 #[test]
 fn five_hundred_jailed_starts_and_stops_leak_nothing() {
-    let site = Site::new("", "ip address add 10.1.0.2/24 dev eth0");
-    let (base, parent, pod) = (Base::new(), Cgroup::new(), site.pod.pid.to_string());
+    let setup = PodOnNode::new("", "ip address add 10.1.0.2/24 dev eth0");
+    let (base, parent, pod) = (Base::new(), Cgroup::new(), setup.pod.pid.to_string());
     let is_v1 = parent
         .folders
         .iter()
@@ -94,18 +94,19 @@ fn five_hundred_jailed_starts_and_stops_leak_nothing() {
         inherited
     };
     let left_behind = || {
-        let folders = parent.folders.iter().chain(&site.pod.cgroup.folders);
+        let folders = parent.folders.iter().chain(&setup.pod.cgroup.folders);
         let folders: Vec<_> = folders.map(|folder| folder.display().to_string()).collect();
-        let (init, jails) = (ProcessStatus(site.pod.pid), base.folder.path().display());
+        let (init, jails) = (ProcessStatus(setup.pod.pid), base.folder.path().display());
         wait_until("the pod's other processes to end", || {
-            site.pod.cgroup.processes().len() <= 3
+            setup.pod.cgroup.processes().len() <= 3
         });
         (
             shell(&format!("find {} -type d; find {jails}", folders.join(" "))),
             shell(&format!("grep -c {jails} /proc/self/mountinfo || true")),
             init.read("mountinfo"),
             init.list("fd"),
-            site.pod
+            setup
+                .pod
                 .netns
                 .shell("ip -brief link; tc qdisc; tc filter show dev eth0 ingress | wc -l"),
         )

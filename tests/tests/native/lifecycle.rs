@@ -35,27 +35,27 @@ fn sigterm_without_an_agent_ends_at_the_grace_period_and_leaves_nothing() {
 #[test]
 fn exit_statuses_tell_the_ends_apart() {
     let husk = Husk::new();
-    husk.says(
+    husk.assert_exits(
         "husk run --kernel $GUEST --append do=pvpanic",
         3,
         "kernel panicked",
     );
-    husk.says(
+    husk.assert_exits(
         "husk run --kernel missing",
         125,
         "cannot read missing: No such file",
     );
-    husk.says("echo text >kernel; husk run --kernel kernel", 125, "kernel");
-    husk.says("husk run --kernel $GUEST --uuid 12", 125, "uuid");
-    husk.says("husk run --kernel $GUEST --network bridge", 125, "host");
-    husk.says("husk run", 125, "nothing to boot");
-    husk.says("husk run --kernel $GUEST --memory lots", 2, "such as 512M");
-    husk.says(
+    husk.assert_exits("echo text >kernel; husk run --kernel kernel", 125, "kernel");
+    husk.assert_exits("husk run --kernel $GUEST --uuid 12", 125, "uuid");
+    husk.assert_exits("husk run --kernel $GUEST --network bridge", 125, "host");
+    husk.assert_exits("husk run", 125, "nothing to boot");
+    husk.assert_exits("husk run --kernel $GUEST --memory lots", 2, "such as 512M");
+    husk.assert_exits(
         &format!("{SHELL} --agent-timeout 1 -- true"),
         125,
         "no agent started",
     );
-    husk.says("husk run --kernel $GUEST -- true", 125, "| guest: ready");
+    husk.assert_exits("husk run --kernel $GUEST -- true", 125, "| guest: ready");
 
     let mut run = start(&husk, "");
     // The guest can print before its start is answered, and a kill then is a failure of the set-up.
@@ -71,21 +71,21 @@ fn exit_statuses_tell_the_ends_apart() {
 #[test]
 fn messages_give_the_true_state() {
     let husk = Husk::new();
-    husk.says("husk stop --name web", 1, "no VM named web is running");
+    husk.assert_exits("husk stop --name web", 1, "no VM named web is running");
     let mut run = start(&husk, "--name web --cpus 2 --memory 64");
-    husk.says(
+    husk.assert_exits(
         &format!("{SHELL} --name web"),
         125,
         &format!("(process {}), and it is running", run.id()),
     );
-    husk.says("husk resume", 0, "web is running already");
-    husk.says("husk pause", 0, "web is paused");
-    husk.says("husk pause", 0, "web is paused already");
-    husk.says("husk reboot", 1, "cannot be rebooted: it is paused");
-    husk.says("husk exec true", 125, "paused");
+    husk.assert_exits("husk resume", 0, "web is running already");
+    husk.assert_exits("husk pause", 0, "web is paused");
+    husk.assert_exits("husk pause", 0, "web is paused already");
+    husk.assert_exits("husk reboot", 1, "cannot be rebooted: it is paused");
+    husk.assert_exits("husk exec true", 125, "paused");
     assert_contains(&husk.run("husk list"), "web   paused  2      64 MiB");
-    husk.says("husk resume", 0, "web is running");
-    husk.says("husk probe --ping", 3, "no agent is running");
+    husk.assert_exits("husk resume", 0, "web is running");
+    husk.assert_exits("husk probe --ping", 3, "no agent is running");
     let status = husk.json("husk status --json");
     assert_eq!(
         (&status["state"], &status["pid"]),
@@ -97,22 +97,22 @@ fn messages_give_the_true_state() {
     );
 
     let _others = [start(&husk, ""), start(&husk, "")];
-    husk.says("husk status", 1, "several VMs are running (vm, vm-2, web)");
+    husk.assert_exits("husk status", 1, "several VMs are running (vm, vm-2, web)");
     let mut events = husk.spawn("husk events --name web --json");
     events.stdout.expect("resumed");
-    husk.says(
+    husk.assert_exits(
         "husk stop --name web --grace-period 0.2",
         0,
         "did not shut down in time",
     );
     assert_eq!((run.exit_code(), events.exit_code()), (4, 0));
     events.stdout.expect(r#""reason":"forced_stop""#);
-    husk.says(
+    husk.assert_exits(
         "husk stop --name web",
         1,
         "no VM named web is running; these are: vm, vm-2",
     );
-    husk.says("husk probe --name web --ping", 3, "no VM named web");
+    husk.assert_exits("husk probe --name web --ping", 3, "no VM named web");
 }
 
 #[test]
@@ -140,7 +140,7 @@ fn the_console_has_a_history_and_can_be_left_and_the_terminal_is_restored() {
     let husk = Husk::new();
     let mut run = Terminal::open(&husk, &format!("{SHELL} --grace-period 1h"));
     run.screen.expect("guest: ready");
-    wait_until("raw mode", || !run.is_as_it_was());
+    wait_until("raw mode", || !run.is_restored());
     run.press("rng:1\n");
     run.screen.expect("rng: ");
 
@@ -170,8 +170,17 @@ fn an_idle_supervisor_never_wakes() {
     let run = start(&husk, "");
     let switches = || -> Vec<_> {
         let threads = ProcessStatus(run.id()).threads().into_iter();
+        // A thread that helped with the start may end meanwhile.
         threads
-            .map(|thread| thread.field("voluntary_ctxt_switches"))
+            .filter_map(|thread| std::fs::read_to_string(format!("/proc/{}/status", thread.0)).ok())
+            .filter_map(|status| {
+                Some(
+                    status
+                        .lines()
+                        .find(|it| it.starts_with("voluntary_"))?
+                        .to_owned(),
+                )
+            })
             .collect()
     };
     wait_until("three quiet seconds", || {
@@ -194,7 +203,7 @@ fn a_pod_without_capabilities_waits_for_the_jailer() {
     };
     let mut pod = waiting();
     assert_contains(&husk.run("husk list"), "starting");
-    husk.says("husk stop", 0, "was still starting");
+    husk.assert_exits("husk stop", 0, "was still starting");
     assert_eq!(pod.process.exit_code(), 143);
     assert!(!husk.path("pod.sock").exists());
 
@@ -209,7 +218,7 @@ fn a_pod_without_capabilities_waits_for_the_jailer() {
 #[test]
 fn doctor_and_completions_describe_this_host_and_this_program() {
     let husk = Husk::new();
-    let doctor = husk.attempt("husk doctor --json");
+    let doctor = husk.try_run("husk doctor --json");
     let findings: Vec<Value> = serde_json::from_str(&doctor.stdout).unwrap();
     let level = |check| {
         &findings

@@ -27,20 +27,20 @@ fn a_config_file_past_a_limit_is_refused() {
             format!("{{\"a\":{}", "[".repeat(1 << 20)),
             "recursion limit",
         ),
-        (machine(33, 128), "vcpu_count"),
+        (machine(255, 128), "vcpu_count"),
         (machine(1, (4 << 20) + 1), "mem_size_mib"),
         (machine(1, u64::MAX), "mem_size_mib"),
         (json!({"console": {"ports": ports}}).to_string(), "31"),
         (drives(18), "at most 17 MMIO devices"),
-        (drives(50_000), "at most 31 devices"),
+        (drives(50_000), "at most 160 devices"),
     ];
     fs::write(husk.path("disk"), [0; 512]).unwrap();
     let start = format!("{CAPPED} husk-vmm --no-api --config-file");
     for (text, cause) in cases {
         fs::write(husk.path("vm.json"), text).unwrap();
-        husk.says(&format!("{start} vm.json"), 152, cause);
+        husk.assert_exits(&format!("{start} vm.json"), 152, cause);
     }
-    husk.says(&format!("{start} /dev/zero"), 152, "larger than 16 MiB");
+    husk.assert_exits(&format!("{start} /dev/zero"), 152, "larger than 16 MiB");
 }
 
 #[test]
@@ -60,7 +60,7 @@ fn a_manifest_past_a_limit_is_refused() {
     ];
     for (text, cause) in cases {
         fs::write(husk.path("vm.yaml"), text).unwrap();
-        husk.says(&format!("{CAPPED} husk render vm.yaml"), 1, cause);
+        husk.assert_exits(&format!("{CAPPED} husk render vm.yaml"), 1, cause);
     }
-    husk.says(&format!("{CAPPED} husk render /dev/zero"), 1, "8 MiB");
+    husk.assert_exits(&format!("{CAPPED} husk render /dev/zero"), 1, "8 MiB");
 }

@@ -75,3 +75,27 @@ fn a_panic_has_its_own_exit_status() {
     vmm.boot_guest("pvpanic");
     assert_eq!(vmm.process.exit_code(), 3);
 }
+
+#[test]
+fn a_pinned_vcpu_has_its_cpu_to_itself_even_after_a_reset() {
+    let allowed = rustix::thread::sched_getaffinity(None).unwrap();
+    let cpu = (0..1024).rfind(|cpu| allowed.is_set(*cpu)).unwrap();
+    let mut vmm = Vmm::spawn();
+    vmm.api
+        .patch("/machine-config", json!({"vcpu_affinity": [cpu]}));
+    vmm.api.put("/entropy", json!({}));
+    vmm.boot_guest("shell");
+    vmm.process.stdout.expect("guest: ready");
+    vmm.api.action("Reset");
+    let cpus_of = |name| {
+        let thread = vmm.status().thread(name);
+        rustix::thread::sched_getaffinity(rustix::process::Pid::from_raw(thread.0 as i32)).ok()
+    };
+    // A thread from before the reset may still be ending, and a new one still starting.
+    wait_until("the vCPU to have its CPU", || {
+        cpus_of("vcpu0").is_some_and(|it| it.is_set(cpu) && it.count() == 1)
+    });
+    wait_until("the worker to keep off it", || {
+        cpus_of("rng").is_some_and(|it| it.count() == (allowed.count() - 1).max(1))
+    });
+}

@@ -20,9 +20,10 @@ fn resolve<'a>(document: &'a Value, schema: &'a Value) -> &'a Value {
 fn operations(document: &Value) -> Vec<(String, String, &Value)> {
     let mut all = Vec::new();
     for (pattern, entry) in document["paths"].as_object().unwrap() {
-        let path = pattern
-            .split_once('{')
-            .map_or(pattern.clone(), |(start, _)| format!("{start}x"));
+        let path = match (pattern.split_once('{'), pattern.split_once('}')) {
+            (Some((start, _)), Some((_, end))) => format!("{start}x{end}"),
+            _ => pattern.clone(),
+        };
         let methods = ["get", "put", "patch", "post", "delete"];
         all.extend(methods.map(|method| (path.clone(), method.to_uppercase(), &entry[method])));
     }
@@ -36,7 +37,15 @@ fn json_schema(holder: &Value) -> &Value {
 fn assert_fits(document: &Value, schema: &Value, value: &Value, place: &str) {
     let schema = resolve(document, schema);
     let kind = match value {
-        Value::Null => return,
+        Value::Null => {
+            let is_listed = schema["enum"]
+                .as_array()
+                .is_none_or(|choices| choices.contains(value));
+            return assert!(
+                schema["nullable"] == true && is_listed,
+                "{place} may not be null"
+            );
+        }
         Value::Bool(_) => "boolean",
         Value::Number(_) => "integer",
         Value::String(_) => "string",
@@ -78,6 +87,39 @@ fn assert_fits(document: &Value, schema: &Value, value: &Value, place: &str) {
         .into_iter()
         .flatten()
         .for_each(|item| assert_fits(document, &schema["items"], item, place));
+}
+
+#[test]
+fn every_null_in_the_configuration_is_documented() {
+    let netns = Netns::new();
+    netns.add_tap("tap0", "10.0.0.1/24");
+    let (document, vmm) = (document(), Launch::default().netns(&netns).spawn());
+    let check = || {
+        let schema = &document["components"]["schemas"]["VmConfig"];
+        assert_fits(&document, schema, &vmm.api.get("/vm/config"), "config");
+    };
+    check();
+    vmm.write("disk", &[0; 2 << 20]);
+    let limiter = json!({"ops": {"size": 1, "refill_time": 1}});
+    vmm.api.put(
+        "/vm/config",
+        json!({
+            "boot-source": {"kernel_image_path": test_guest()},
+            "drives": [
+                {"drive_id": "a", "is_root_device": false, "path_on_host": "disk", "rate_limiter": limiter},
+                {"drive_id": "b", "is_root_device": false, "socket": "backend"},
+                {"drive_id": "c", "is_root_device": false, "bus": "scsi", "cdrom": true},
+            ],
+            "network-interfaces": [{"iface_id": "a", "host_dev_name": "tap0", "rx_rate_limiter": {}}],
+            "filesystems": [{"fs_id": "a", "tag": "a", "socket": "files"}],
+            "pmem": [{"id": "a", "path_on_host": "disk"}],
+            "mmds-config": {"network_interfaces": ["a"]},
+            "vsock": {"guest_cid": 3, "uds_path": "vsock"},
+            "entropy": {},
+            "serial": {},
+        }),
+    );
+    check();
 }
 
 #[test]

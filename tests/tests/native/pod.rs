@@ -239,3 +239,52 @@ fn the_hosts_proc_may_be_mounted_elsewhere() {
     let (_jailer, vmm) = base.start(&mut wrapped(&["unshare", "--mount"], &script, &jailer));
     vmm.assert_in_pod_of(ProcessStatus(pod.pid));
 }
+
+#[test]
+fn the_pod_cannot_trace_a_vmm_that_has_not_yet_protected_itself() {
+    // This program never makes itself undumpable, and waits on its input for ever.
+    let (pod, mut base) = (Pod::idle(), Base::new());
+    base.vmm = base.folder.path().join("waits");
+    let source =
+        "int read(int, char *, long); int main(void) { char byte; return read(0, &byte, 1); }";
+    shell(&format!(
+        "echo '{source}' | cc -xc - -o {}",
+        base.vmm.display()
+    ));
+    let _jailer = Process::spawn(&mut base.jailer(&["--pod-pid", &pod.pid.to_string()]));
+    let vmm = wait_for("the program", || {
+        let mut members = pod.cgroup.processes().into_iter();
+        members
+            .find(|pid| fs::read(format!("/proc/{pid}/comm")).is_ok_and(|name| name == b"waits\n"))
+    });
+    assert_eq!(ProcessStatus(vmm).field("Gid"), "107 107 107 107");
+    // The kernel guards this file as it guards ptrace.
+    let outcome = Command::new("setpriv")
+        .args(["--reuid=107", "--regid=107", "--clear-groups", "cat"])
+        .arg(format!("/proc/{vmm}/environ"))
+        .output()
+        .unwrap();
+    assert_contains(
+        &String::from_utf8_lossy(&outcome.stderr),
+        "Permission denied",
+    );
+}
+
+#[test]
+fn a_pod_that_holds_the_vmm_still_does_not_hold_the_jailer() {
+    let (pod, base) = (Pod::idle(), Base::new());
+    let mut freezers = pod
+        .cgroup
+        .folders
+        .iter()
+        .map(|folder| folder.join("cgroup.freeze"));
+    let freezer = freezers
+        .find(|file| file.exists())
+        .expect("this test needs cgroup version 2");
+    fs::write(&freezer, "1").unwrap();
+    let before = pod.cgroup.processes().len();
+    let mut jailer = Process::spawn(&mut base.jailer(&["--pod-pid", &pod.pid.to_string()]));
+    assert_eq!(jailer.exit_code(), 1);
+    assert_contains(&jailer.stderr.finish(), "did not start within");
+    assert_eq!(pod.cgroup.processes().len(), before);
+}

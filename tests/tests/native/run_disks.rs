@@ -1,11 +1,11 @@
-//! The disks of `husk run`: formats, overlays, sizes and manifests, judged by `qemu-img`.
+//! The disks of `husk run`: formats, overlays and sizes, judged by `qemu-img`.
 
 use husk_tests::*;
 use rustix::process::Signal;
 
 /// Runs the guest's commands with these options, and gives their results.
 #[track_caller]
-fn guest(husk: &Husk, options: &str, commands: &[&str]) -> Vec<String> {
+pub fn guest(husk: &Husk, options: &str, commands: &[&str]) -> Vec<String> {
     let mut run = husk.spawn(&format!("husk run {options}"));
     let results = commands.iter().map(|command| {
         run.send(&format!("{command}\n"));
@@ -29,7 +29,7 @@ fn with_disk(husk: &Husk, disk: &str, commands: &[&str]) -> Vec<String> {
 
 #[track_caller]
 fn refused(husk: &Husk, disk: &str, words: &str) {
-    husk.says(
+    husk.assert_exits(
         &format!("husk run --kernel $GUEST --append do=pvpanic --disk {disk}"),
         125,
         words,
@@ -38,9 +38,9 @@ fn refused(husk: &Husk, disk: &str, words: &str) {
 
 const WRITE: &str = "block-write:0:100:300:7";
 const SUM: &str = "block-sum:0:0:2048";
-const INFO: &str = "block-info:0";
+pub const INFO: &str = "block-info:0";
 
-fn with_images() -> Husk {
+pub fn with_images() -> Husk {
     let husk = Husk::new();
     husk.run("seq 300000 | head -c 1M >base.raw; qemu-img convert -c -O qcow2 base.raw base.img");
     husk
@@ -125,61 +125,74 @@ fn disks_grow_and_never_shrink() {
 }
 
 #[test]
-fn a_disk_that_cannot_boot_gets_a_message() {
+fn a_disk_that_cannot_boot_ends_the_run_with_the_likely_cause() {
     let husk = Husk::new();
-    husk.says("husk run --disk size=1M", 125, "boot");
+    husk.run("echo '#cloud-config' >user-data");
+    let (no_loader, uefi) = ("no drive is bootable", "boots only by UEFI");
+    let partition = |table, flag| {
+        format!("parted -s disk mklabel {table} mkpart primary 1MiB 100% set 1 {flag}")
+    };
+    let cases = [
+        ("true".into(), no_loader),
+        ("mkfs.fat disk".into(), no_loader),
+        ("mkfs.exfat disk".into(), no_loader),
+        ("mke2fs -q disk".into(), no_loader),
+        (partition("msdos", "boot off"), no_loader),
+        (partition("msdos", "boot on"), no_loader),
+        (
+            partition("msdos", "boot on; mkfs.fat --offset 2048 disk"),
+            no_loader,
+        ),
+        (partition("gpt", "esp on"), uefi),
+        (partition("msdos", "esp on"), uefi),
+    ];
+    for (format, cause) in cases {
+        husk.run(&format!("rm -f disk; truncate -s 8M disk; {format}"));
+        let firmware = if cause == uefi { "--firmware bios" } else { "" };
+        // The seed disk is a FAT file system, whose first sector only prints an apology.
+        for seed in ["", "--user-data user-data"] {
+            husk.assert_exits(
+                &format!("husk run --disk disk {seed} {firmware}"),
+                125,
+                cause,
+            );
+        }
+    }
 }
 
 #[test]
-fn a_manifest_runs_with_its_volumes_and_renders_as_a_pod() {
+fn in_a_pod_the_kubelet_can_measure_what_the_guest_writes() {
     let husk = with_images();
-    husk.run(
-        "mkdir -p v/.kernel v/root/disk v/data v/settings; cp $GUEST v/.kernel/guest
-         cp base.img v/root/disk/any.raw; cp base.img v/data/disk.img; echo on >v/settings/mode",
-    );
-    let manifest = "\
-apiVersion: kubevirt.io/v1
-kind: VirtualMachineInstance
-metadata: {name: web}
-spec:
-  domain:
-    memory: {guest: 100M}
-    firmware:
-      kernelBoot: {kernelArgs: do=shell, container: {image: kernel, kernelPath: /guest}}
-    devices:
-      autoattachPodInterface: false
-      disks:
-        - {name: root, serial: first}
-        - {name: data, serial: second, disk: {readonly: true}}
-  volumes:
-    - {name: root, containerDisk: {image: disk}}
-    - {name: data, persistentVolumeClaim: {claimName: data}}
-    - {name: spare, emptyDisk: {capacity: 2Mi}}
-    - {name: settings, configMap: {name: settings}}
-    - {name: seed, cloudInitNoCloud: {userData: '#cloud-config'}}
-";
-    std::fs::write(husk.path("vm.yaml"), manifest).unwrap();
-    let seen = guest(
-        &husk,
-        "vm.yaml --volumes v",
-        &[INFO, "block-info:1", "block-info:2", "memory", "devices"],
-    );
-    assert_eq!(seen[0], "sectors=2048 read-only=false serial=first");
-    // A claim is raw, whatever it holds.
-    let sectors = std::fs::metadata(husk.path("base.img")).unwrap().len() / 512;
-    assert_eq!(
-        seen[1],
-        format!("sectors={sectors} read-only=true serial=second")
-    );
-    assert_contains(&seen[2], "sectors=4096 ");
-    assert_contains(&seen[3], "-6000000");
-    assert_eq!(seen[4].matches("Block").count(), 5);
+    let start = |name: &str| {
+        let mut run = husk.spawn(&format!(
+            "env KUBERNETES_SERVICE_HOST=pod husk run --name {name} --network none --kernel $GUEST --append do=shell --disk base.raw"
+        ));
+        run.send("block-write:0:0:2048:7\n");
+        assert_eq!(run.stdout.line_after("block-write: "), "ok");
+        run
+    };
+    // The kubelet walks the pod's volumes, as `du` does.
+    let mib_used = || husk.run("du -sk scratch | cut -f1").parse::<u32>().unwrap() >> 10;
+    let (mut first, mut killed) = (start("first"), start("second"));
+    assert_eq!(mib_used(), 2);
+    killed.signal(Signal::KILL);
+    killed.wait();
+    let mut restarted = start("second");
+    assert_eq!(mib_used(), 2);
+    for run in [&mut first, &mut restarted] {
+        run.signal(Signal::QUIT);
+        assert_eq!(run.exit_code(), 4);
+    }
+    husk.assert_nothing_is_left();
+}
 
-    husk.says("husk run vm.yaml --volumes nowhere", 125, "nowhere");
-    assert_contains(&husk.run("husk render - <vm.yaml"), "kind: 'Pod'");
-    husk.says(
-        "sed s/serial/serail/ vm.yaml | husk render -",
-        1,
-        "disks[1].serail",
+#[test]
+fn many_disks_with_many_queues_fit_under_a_low_soft_descriptor_limit() {
+    let husk = with_images();
+    let disks = "--disk base.raw,readonly,queues=32 ".repeat(20);
+    husk.assert_exits(
+        &format!("prlimit --nofile=64:8192 husk run --kernel $GUEST --append do=pvpanic {disks}"),
+        3,
+        "panic",
     );
 }

@@ -150,12 +150,12 @@ fn files_that_cannot_be_restored_are_refused_and_the_vmm_can_try_again() {
             .arg("--describe-snapshot")
             .arg(&path))
         .trim(),
-        "v1.0.0"
+        "v2.0.0"
     );
 
     let state = fs::read(&path).unwrap();
     let changed =
-        |offset: usize| [&state[..offset], &[state[offset] ^ 2], &state[offset + 1..]].concat();
+        |offset: usize| [&state[..offset], &[state[offset] ^ 1], &state[offset + 1..]].concat();
     let cases = [
         (Vec::new(), "not a Husk snapshot"),
         (changed(0), "not a Husk snapshot"),

@@ -19,12 +19,12 @@ const DHCLIENT_CONFIG: &str = "option classless-routes code 121 = array of unsig
     initial-delay 0;";
 
 /// A pod whose `eth0` leads to the node's `pod0`. The node has a far address, which needs a route.
-pub struct Site {
+pub struct PodOnNode {
     pub node: Netns,
     pub pod: Pod,
 }
 
-impl Site {
+impl PodOnNode {
     pub const FAR_IPV4: &str = "192.0.2.1";
     pub const FAR_IPV6: &str = "2001:db8::1";
     pub const NODE_MAC: &str = "ee:ee:ee:ee:ee:ee";
@@ -35,22 +35,22 @@ impl Site {
     }
 
     pub fn around(pod: Pod, on_node: &str, in_pod: &str) -> Self {
-        let site = Self {
+        let setup = Self {
             node: Netns::new(),
             pod,
         };
         let no_delays =
             "sysctl -q net.ipv6.conf.default.accept_dad=0 net.ipv6.conf.all.accept_dad=0";
-        for netns in [&site.node, &site.pod.netns] {
+        for netns in [&setup.node, &setup.pod.netns] {
             netns.shell(no_delays);
         }
-        site.node.shell(&format!(
+        setup.node.shell(&format!(
             "ip address add {}/32 dev lo; ip address add {}/128 dev lo",
             Self::FAR_IPV4,
             Self::FAR_IPV6
         ));
-        site.add_link("pod0", "eth0", on_node, in_pod);
-        site
+        setup.add_link("pod0", "eth0", on_node, in_pod);
+        setup
     }
 
     pub fn add_link(&self, outer: &str, inner: &str, on_node: &str, in_pod: &str) {

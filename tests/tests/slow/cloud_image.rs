@@ -34,18 +34,18 @@ fn it_boots_runs_its_user_data_takes_ssh_and_shuts_down() {
     let sentinel =
         "husk probe --file /run/cluster-api/bootstrap-success.complete --equals success --wait 4m";
     assert!(
-        (0..4).any(|_| husk.attempt(sentinel).code == 0),
+        (0..4).any(|_| husk.try_run(sentinel).code == 0),
         "the user data did not run"
     );
     assert_eq!(
-        husk.attempt("husk cp :/var/lib/cloud/instance/user-data.txt -")
+        husk.try_run("husk cp :/var/lib/cloud/instance/user-data.txt -")
             .stdout,
         USER_DATA
     );
     let ssh = "ssh -F none -i key -o BatchMode=yes -o StrictHostKeyChecking=no -o UserKnownHostsFile=known debian@10.9.0.7";
     let facts = "'uname -n; cat /sys/block/vda/size; ip -4 -o address show scope global'";
     let answer = wait_for("sshd", || {
-        Some(node.enter(|| husk.attempt(&format!("{ssh} {facts}")))).filter(|ssh| ssh.code == 0)
+        Some(node.enter(|| husk.try_run(&format!("{ssh} {facts}")))).filter(|ssh| ssh.code == 0)
     });
     assert!(answer.stdout.starts_with("web\n16777216\n"), "{answer:#?}");
     assert!(answer.stdout.contains("10.9.0.7/24"), "{answer:#?}");
@@ -58,4 +58,22 @@ fn it_boots_runs_its_user_data_takes_ssh_and_shuts_down() {
     assert_eq!(pod.process.exit_code(), 0);
     husk.run("cmp debian.qcow2 $FIXTURES/cloud-image/disk.qcow2");
     husk.assert_nothing_is_left();
+}
+
+#[test]
+fn it_boots_with_secure_boot_and_keeps_a_boot_entry_that_it_wrote() {
+    let husk = Husk::with(&["cloud-image"]);
+    let run = "husk run --firmware uefi-secure --uefi-vars vars --memory 512M \
+               --disk $FIXTURES/cloud-image/disk.qcow2";
+    let report = husk.run(&format!(
+        r"{run} -- sh -c 'dmesg | grep Secure; efibootmgr --create --disk /dev/vda --part 2 \
+            --label written-by-the-guest --loader /EFI/BOOT/BOOTX64.EFI'"
+    ));
+    assert_contains(&report, "Secure boot enabled");
+
+    let mut again = husk.spawn(run);
+    assert_contains(
+        &again.stdout.expect("GRUB: loading Linux"),
+        "\"written-by-the-guest\"",
+    );
 }

@@ -2,3 +2,6 @@
 
 mod cloud_image;
 mod cluster;
+mod controller;
+mod intel;
+mod kubevirt_api;

@@ -4,6 +4,7 @@ use rustix::process::{Gid, Uid};
 
 use crate::error::{Error, Result};
 
+/// The user and groups that a command runs as.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Account {
     pub name: String,

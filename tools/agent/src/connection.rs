@@ -15,18 +15,19 @@ use crate::error::Error;
 /// Room for 48 MiB of base64, the most that the stock agent reads from a file at once.
 const MAX_REQUEST: usize = 65 << 20;
 
+/// A connection from the host.
 pub struct Connection {
     pub reader: BufReader<File>,
-    pub writer: Writer,
+    pub writer: SharedWriter,
     /// The `id` of the request being served, which its reply repeats.
     pub request_id: Option<Value>,
 }
 
 /// The sending side, which the threads of a streaming command share.
 #[derive(Clone)]
-pub struct Writer(Arc<Mutex<File>>);
+pub struct SharedWriter(Arc<Mutex<File>>);
 
-impl Writer {
+impl SharedWriter {
     pub fn send(&self, frame: Frame) -> io::Result<()> {
         frame.write_to(&*self.0.lock().unwrap())
     }
@@ -38,7 +39,7 @@ impl Writer {
 
 impl Connection {
     pub fn new(socket: OwnedFd) -> io::Result<Self> {
-        let writer = Writer(Arc::new(Mutex::new(socket.try_clone()?.into())));
+        let writer = SharedWriter(Arc::new(Mutex::new(socket.try_clone()?.into())));
         Ok(Self {
             reader: BufReader::new(socket.into()),
             writer,
@@ -59,7 +60,7 @@ impl Connection {
 
     /// Reads the text of one request. Clients need not end it with a newline.
     pub fn read_request(&mut self) -> io::Result<Vec<u8>> {
-        let mut scanner = Scanner::default();
+        let mut scanner = JsonScanner::default();
         loop {
             let bytes = self.reader.fill_buf()?;
             if bytes.is_empty() {
@@ -87,14 +88,14 @@ impl Connection {
 
 /// Finds where a JSON object ends, without parsing it.
 #[derive(Default)]
-struct Scanner {
+struct JsonScanner {
     text: Vec<u8>,
     depth: usize,
     in_string: bool,
     escaped: bool,
 }
 
-impl Scanner {
+impl JsonScanner {
     fn completes(&mut self, byte: u8) -> bool {
         if byte == SENTINEL {
             *self = Self::default();

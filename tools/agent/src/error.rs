@@ -5,8 +5,10 @@ use std::io;
 
 use protocol::command::Failure;
 
+/// The result of one of the agent's commands.
 pub type Result<T> = std::result::Result<T, Error>;
 
+/// A failed command, in the form in which its reply reports it.
 #[derive(Debug)]
 pub struct Error(pub Failure);
 
@@ -20,7 +22,7 @@ impl Error {
     }
 
     /// For a command that is unknown or disabled.
-    pub fn no_command(description: String) -> Self {
+    pub fn command_not_found(description: String) -> Self {
         Self(Failure {
             class: "CommandNotFound".into(),
             desc: description,
@@ -35,13 +37,14 @@ impl Display for Error {
     }
 }
 
+/// Adds what was being done to an error of the system.
 pub trait Context<T> {
     /// Puts "cannot ACTION" before the system's reason.
-    fn cannot(self, action: impl Display) -> Result<T>;
+    fn context(self, action: impl Display) -> Result<T>;
 }
 
 impl<T, E: Into<io::Error>> Context<T> for std::result::Result<T, E> {
-    fn cannot(self, action: impl Display) -> Result<T> {
+    fn context(self, action: impl Display) -> Result<T> {
         self.map_err(|cause| {
             let cause = cause.into();
             let mut error = Error::new(format!("cannot {action}: {cause}"));

@@ -9,8 +9,9 @@ mod mounts;
 mod server;
 mod sys;
 
-use std::path::PathBuf;
 use std::process::ExitCode;
+
+use crate::server::Options;
 
 const USAGE: &str = "\
 Husk's guest agent. It speaks the QEMU guest agent's protocol on vsock port 703.
@@ -24,17 +25,17 @@ Options:
   -h, --help                Print help
   -V, --version             Print version";
 
-#[derive(Default)]
-struct Options {
-    disabled: Vec<String>,
-    unix: Option<PathBuf>,
-    /// This program's own init started the agent.
-    under_init: bool,
-}
-
 fn main() -> ExitCode {
     if std::process::id() == 1 {
         init::run();
+    }
+    // This is how the kernel runs `modprobe`.
+    let words = Vec::from_iter(std::env::args_os().skip(1));
+    if let [quiet, separator, module] = &words[..]
+        && (quiet.to_str(), separator.to_str()) == (Some("-q"), Some("--"))
+    {
+        let loaded = init::modules::load_on_request(&module.to_string_lossy());
+        return loaded.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
     }
     let options = match parse_options() {
         Ok(Some(options)) => options,

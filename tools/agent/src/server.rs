@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::net::UnixListener;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
@@ -15,22 +15,31 @@ use signal_hook::iterator::Signals;
 use crate::commands::{self, Agent};
 use crate::connection::Connection;
 use crate::error::{Context, Result};
-use crate::{Options, sys};
+use crate::sys;
+
+/// The agent's command line.
+#[derive(Default)]
+pub struct Options {
+    pub disabled: Vec<String>,
+    pub unix: Option<PathBuf>,
+    /// This program's own init started the agent.
+    pub under_init: bool,
+}
 
 pub fn serve(options: Options) -> Result<Infallible> {
     let agent = Arc::new(Agent::new(options.disabled, options.under_init));
     if options.under_init {
-        outlive_streams(agent.clone())?;
+        exit_after_streams_on_sigterm(agent.clone())?;
     }
     if let Some(path) = options.unix {
-        let listener = UnixListener::bind(&path).cannot(format!("listen on {path:?}"))?;
+        let listener = socket_path::bind(path.as_ref()).context(format!("listen on {path:?}"))?;
         accept_all(&agent, || Ok(Some(listener.accept()?.0.into())))
     }
-    let listener = sys::vsock_listen(VSOCK_PORT).cannot(format!(
+    let listener = sys::vsock_listen(VSOCK_PORT).context(format!(
         "listen on vsock port {VSOCK_PORT}, which takes root, a vsock device, and the kernel \
          module vmw_vsock_virtio_transport"
     ))?;
-    // The attempt is the message: it tells the VMM that the agent is up, and is refused.
+    // The VMM refuses this connection, but learns from the attempt that the agent is up.
     thread::spawn(|| sys::vsock_connect_to_host(VSOCK_PORT));
     accept_all(&agent, || {
         // Through vsock's loopback, any user of the guest could otherwise run commands as root.
@@ -58,8 +67,8 @@ fn accept_all(agent: &Arc<Agent>, accept: impl Fn() -> io::Result<Option<OwnedFd
 
 /// At shutdown init signals every process. The agent stays until the host has had the last output
 /// and the exit status of the commands that it is streaming.
-fn outlive_streams(agent: Arc<Agent>) -> Result<()> {
-    let mut signals = Signals::new([SIGTERM]).cannot("handle SIGTERM")?;
+fn exit_after_streams_on_sigterm(agent: Arc<Agent>) -> Result<()> {
+    let mut signals = Signals::new([SIGTERM]).context("handle SIGTERM")?;
     thread::spawn(move || {
         signals.forever().next();
         let _none_running = agent.streams.write();

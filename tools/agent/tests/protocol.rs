@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 const PROGRAM: &str = env!("CARGO_BIN_EXE_husk-agent");
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 fn eventually<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
     let start = Instant::now();
@@ -23,7 +23,7 @@ fn eventually<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
         if let Some(value) = attempt() {
             return value;
         }
-        assert!(start.elapsed() < PATIENCE, "waited in vain");
+        assert!(start.elapsed() < TIMEOUT, "waited in vain");
         std::thread::sleep(Duration::from_millis(10));
     }
 }
@@ -50,7 +50,7 @@ impl Agent {
 
     fn connect(&self) -> Client {
         let socket = eventually(|| UnixStream::connect(self.folder.path().join("socket")).ok());
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(TIMEOUT)).unwrap();
         Client(BufReader::new(socket))
     }
 

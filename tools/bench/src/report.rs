@@ -6,14 +6,16 @@ use serde_json::{Value, json};
 
 use crate::Sample;
 
-const HUSK: &str = "Husk";
+pub const HUSK: &str = "Husk";
 
+/// Which way a measure improves.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Better {
-    Lower,
-    Higher,
+pub enum Direction {
+    LowerIsBetter,
+    HigherIsBetter,
 }
 
+/// One peer's samples of one measure.
 struct Series {
     peer: &'static str,
     values: Vec<f64>,
@@ -27,7 +29,7 @@ fn quantile(values: &[f64], share: f64) -> f64 {
 }
 
 /// To three significant digits.
-fn short(value: f64) -> String {
+fn three_digits(value: f64) -> String {
     let decimals = if value == 0.0 {
         0.0
     } else {
@@ -54,25 +56,26 @@ impl Series {
         let spread = 100.0 * self.spread() / self.median().max(f64::MIN_POSITIVE);
         let cpu = self
             .cpu()
-            .map(|cpu| format!(" [{}]", short(cpu)))
+            .map(|cpu| format!(" [{}]", three_digits(cpu)))
             .unwrap_or_default();
-        format!("{} ±{spread:.0}%{cpu}", short(self.median()))
+        format!("{} ±{spread:.0}%{cpu}", three_digits(self.median()))
     }
 }
 
+/// One measure, with each peer's samples.
 pub struct Row {
-    name: String,
+    pub name: String,
     unit: &'static str,
-    better: Better,
+    direction: Direction,
     series: Vec<Series>,
 }
 
 impl Row {
-    pub fn new(name: &str, unit: &'static str, better: Better) -> Self {
+    pub fn new(name: &str, unit: &'static str, direction: Direction) -> Self {
         Self {
             name: name.into(),
             unit,
-            better,
+            direction,
             series: Vec::new(),
         }
     }
@@ -102,7 +105,7 @@ impl Row {
             .iter()
             .filter(|series| series.peer != HUSK)
             .map(Series::median);
-        let best = peers.reduce(if self.better == Better::Lower {
+        let best = peers.reduce(if self.direction == Direction::LowerIsBetter {
             f64::min
         } else {
             f64::max
@@ -152,7 +155,26 @@ pub fn table(rows: &[Row]) -> String {
     text
 }
 
-pub fn json(rows: &[Row]) -> String {
+/// The table of rows that each have Husk's figure and one other.
+pub fn comparisons(rows: &[Row]) -> String {
+    let mut text = format!(
+        "| Measure | Husk | Against | Its figure | Ratio |\n|{}\n",
+        " --- |".repeat(5)
+    );
+    for row in rows {
+        if let ([husk, other], Some(ratio)) = (&row.series[..], row.ratio()) {
+            let (name, unit, [own, its]) = (&row.name, row.unit, [husk, other].map(Series::cell));
+            let _ = writeln!(
+                text,
+                "| {name}, {unit} | {own} | {} | {its} | {ratio:.2}× |",
+                other.peer
+            );
+        }
+    }
+    text
+}
+
+pub fn json<'a>(rows: impl Iterator<Item = &'a Row>) -> String {
     let series = |series: &Series| {
         let figures = json!({
             "median": series.median(), "spread": series.spread(),
@@ -163,13 +185,13 @@ pub fn json(rows: &[Row]) -> String {
     let row = |row: &Row| {
         let (peers, higher) = (
             Value::from_iter(row.series.iter().map(series)),
-            row.better == Better::Higher,
+            row.direction == Direction::HigherIsBetter,
         );
         json!({"measure": row.name, "unit": row.unit, "higher_is_better": higher, "ratio": row.ratio(), "peers": peers})
     };
     format!(
         "{:#}\n",
-        json!({"version": 1, "rows": Value::from_iter(rows.iter().map(row))})
+        json!({"version": 1, "rows": Value::from_iter(rows.map(row))})
     )
 }
 
@@ -178,7 +200,7 @@ pub fn chart(rows: &[Row]) -> String {
     const LEFT: f64 = 370.0;
     let advantage = |row: &Row| {
         row.ratio().map(|ratio| {
-            if row.better == Better::Lower {
+            if row.direction == Direction::LowerIsBetter {
                 1.0 / ratio
             } else {
                 ratio

@@ -1,22 +1,21 @@
 //! From a process's start to its guest's first output.
 
 use std::fs;
-use std::io::Write;
 use std::os::unix::fs::chown;
-use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::Command;
 
-use husk_tests::{Api, JAIL_USER, TempDir, fixture, json, scratch, test_guest};
+use client::Client;
+use husk_tests::{Api, JAIL_USER, TempDir, json, program, scratch, test_guest};
 
-use crate::peer::{Guest, Peer};
-use crate::report::Better::Lower;
-use crate::running::Running;
+use crate::peer::{GuestConfig, Peer};
+use crate::process::VmmProcess;
+use crate::report::Direction::LowerIsBetter;
+use crate::report::Row;
 use crate::{Bench, Sample};
 
 /// The bare-metal guest's first two bytes. One alone could be a VMM's own.
-const FIRST_OUTPUT: &str = "gu";
-const INIT_OUTPUT: &str = "INIT";
+pub const FIRST_OUTPUT: &str = "gu";
 
 /// A folder with a small disk in it, named `disk`.
 pub fn folder_with_disk() -> TempDir {
@@ -25,20 +24,20 @@ pub fn folder_with_disk() -> TempDir {
     folder
 }
 
-pub fn idle_guest() -> Guest {
-    Guest::bare("spin").with_disk(Path::new("disk"))
+pub fn idle_guest() -> GuestConfig {
+    GuestConfig::bare_metal("spin").with_disk(Path::new("disk"))
 }
 
 pub fn all(bench: &mut Bench) {
-    bench.measure("Start to first output", "ms", Lower, 5, |peer| {
-        let folder = folder_with_disk();
-        let mut command = peer.unless_variant()?.command(&idle_guest(), folder.path());
-        Some(Sample(
-            Running::spawn(&mut command).milliseconds_until(FIRST_OUTPUT),
-            None,
-        ))
+    bench.measure("Start to first output", "ms", LowerIsBetter, 5, |peer| {
+        peer.unless_io_uring().map(plain)
     });
-    bench.measure("Start through the jailer", "ms", Lower, 5, jailed);
+    let (row, husk) = (
+        Row::new("`husk run` to first output", "ms", LowerIsBetter),
+        bench.husk(),
+    );
+    bench.compare(row, 5, by_husk_run, ("`husk-vmm` alone", || plain(&husk)));
+    bench.measure("Start through the jailer", "ms", LowerIsBetter, 5, jailed);
     for memory_mib in [128, 4096] {
         let name = format!("Start from a snapshot of {memory_mib} MiB");
         let peers = bench
@@ -49,7 +48,7 @@ pub fn all(bench: &mut Bench) {
         let snapshots: Vec<_> = peers
             .map(|peer| (peer.kind, snapshot(peer, memory_mib)))
             .collect();
-        bench.measure(&name, "ms", Lower, 5, |peer| {
+        bench.measure(&name, "ms", LowerIsBetter, 5, |peer| {
             snapshots
                 .iter()
                 .find(|(kind, _)| *kind == peer.kind)
@@ -58,30 +57,35 @@ pub fn all(bench: &mut Bench) {
     }
 }
 
-pub fn linux(bench: &mut Bench) {
-    bench.measure("Linux to init", "ms", Lower, 2, |peer| {
-        let folder = scratch();
-        fs::copy(fixture("busybox/root.ext4"), folder.path().join("disk")).unwrap();
-        let tuning = "i8042.noaux i8042.nomux i8042.dumbkbd swiotlb=noforce";
-        // Linux hands init the words that it does not know.
-        let init = format!("init=/bin/echo {INIT_OUTPUT}");
-        let command_line = format!("console=ttyS0 quiet root=/dev/vda ro {tuning} {init}");
-        let guest = Guest {
-            kernel: fixture("small-kernel/vmlinux"),
-            command_line,
-            ..idle_guest()
-        };
-        let mut command = peer.unless_variant()?.command(&guest, folder.path());
-        Some(Sample(
-            Running::spawn(&mut command).milliseconds_until(INIT_OUTPUT),
-            None,
-        ))
-    });
+/// `husk run` on the VM of [`idle_guest`], under a name of its own.
+pub fn husk_run(folder: &Path) -> Command {
+    let mut command = Command::new(program("husk"));
+    command.current_dir(folder);
+    command
+        .args(["run", "--quiet", "--name"])
+        .arg(folder.file_name().unwrap());
+    command.args(["--memory", "128M", "--grace-period", "0", "--disk", "disk"]);
+    command
+        .args(["--append", "do=spin", "--kernel"])
+        .arg(test_guest());
+    command
+}
+
+fn plain(peer: &Peer) -> Sample {
+    let folder = folder_with_disk();
+    let mut vmm = VmmProcess::spawn(&mut peer.command(&idle_guest(), folder.path()));
+    Sample(vmm.milliseconds_to_output(FIRST_OUTPUT), None)
+}
+
+fn by_husk_run() -> Sample {
+    let folder = folder_with_disk();
+    let mut run = VmmProcess::spawn(&mut husk_run(folder.path()));
+    Sample(run.milliseconds_to_output(FIRST_OUTPUT), None)
 }
 
 fn jailed(peer: &Peer) -> Option<Sample> {
     let (base, user) = (scratch(), JAIL_USER.to_string());
-    let mut command = Command::new(peer.unless_variant()?.jailer.as_ref()?);
+    let mut command = Command::new(peer.unless_io_uring()?.jailer.as_ref()?);
     let root = base
         .path()
         .join(peer.program.file_name()?)
@@ -91,7 +95,7 @@ fn jailed(peer: &Peer) -> Option<Sample> {
     fs::write(root.join("disk"), vec![0; 1 << 20]).unwrap();
     chown(root.join("disk"), Some(JAIL_USER), Some(JAIL_USER)).unwrap();
     let flags = peer.firecracker_flags(
-        &Guest {
+        &GuestConfig {
             kernel: "kernel".into(),
             ..idle_guest()
         },
@@ -113,8 +117,8 @@ fn jailed(peer: &Peer) -> Option<Sample> {
         .arg(base.path())
         .arg("--")
         .args(flags);
-    let mut vmm = Running::spawn(&mut command);
-    let time = vmm.milliseconds_until(FIRST_OUTPUT);
+    let mut vmm = VmmProcess::spawn(&mut command);
+    let time = vmm.milliseconds_to_output(FIRST_OUTPUT);
     vmm.status()
         .children()
         .into_iter()
@@ -122,15 +126,15 @@ fn jailed(peer: &Peer) -> Option<Sample> {
     Some(Sample(time, None))
 }
 
-/// Of a guest that prints zeroes without end.
+/// Makes a snapshot of a guest that prints zeroes without end.
 fn snapshot(peer: &Peer, memory_mib: u64) -> TempDir {
     let folder = folder_with_disk();
-    let guest = Guest {
+    let guest = GuestConfig {
         memory_mib,
-        ..Guest::bare("serial-flood:1000000").with_disk(Path::new("disk"))
+        ..GuestConfig::bare_metal("serial-flood:1000000").with_disk(Path::new("disk"))
     };
-    let mut vmm = Running::spawn(&mut peer.command(&guest, folder.path()));
-    vmm.until("ready\n00");
+    let mut vmm = VmmProcess::spawn(&mut peer.command(&guest, folder.path()));
+    vmm.wait_for_output("ready\n00");
     let api = Api {
         socket: folder.path().join("api.sock"),
     };
@@ -146,25 +150,22 @@ fn restore(peer: &Peer, folder: &Path) -> Sample {
     let socket = folder.join("api.sock");
     let _ = fs::remove_file(&socket);
     let backend = json!({"backend_type": "File", "backend_path": "memory"});
-    let body =
-        json!({"snapshot_path": "state", "mem_backend": backend, "resume_vm": true}).to_string();
-    let request = format!(
-        "PUT /snapshot/load HTTP/1.1\r\nContent-Length: {}\r\n\r\n{body}",
-        body.len()
-    );
+    let body = json!({"snapshot_path": "state", "mem_backend": backend, "resume_vm": true});
+    let client = Client::new(socket);
+    let request = client.request("PUT", "/snapshot/load").json(&body).unwrap();
     let mut command = Command::new(&peer.program);
     command.current_dir(folder).args(peer.api_flags());
-    let mut vmm = Running::spawn(&mut command);
-    let mut client = loop {
-        match UnixStream::connect(&socket) {
-            Ok(client) => break client,
+    let mut vmm = VmmProcess::spawn(&mut command);
+    // The guest's output may come before the answer, so the answer is not waited for.
+    let _pending = loop {
+        match request.start() {
+            Ok(pending) => break pending,
             Err(error) => assert!(
-                vmm.began.elapsed() < husk_tests::patience(),
+                vmm.started.elapsed() < husk_tests::wait_timeout(),
                 "no API: {error}"
             ),
         }
         std::thread::yield_now();
     };
-    client.write_all(request.as_bytes()).unwrap();
-    Sample(vmm.milliseconds_until("00"), None)
+    Sample(vmm.milliseconds_to_output("00"), None)
 }

@@ -1,28 +1,27 @@
 //! A command in the guest, joined to this process's input and output.
 
-use std::fmt::{self, Display};
 use std::io::{self, BufReader, ErrorKind, Read};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::sync::mpsc::{self, SyncSender};
 use std::sync::{Arc, Mutex};
 use std::thread;
-use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
-use protocol::api::{EXEC_UPGRADE, ExecOutcome, ExecRequest, FaultKind};
+use anyhow::{Context, Result, bail};
+use client::{AGENT_TIMEOUT, Client, agent_route};
+use protocol::api::{EXEC_UPGRADE, ExecRequest, FaultKind};
 use protocol::frame::{self, Frame, INPUT_WINDOW};
 use protocol::{Base64, Exit};
+use runner::exec::{SpawnError, exec_buffered};
 use signal_hook::consts::{SIGPIPE, SIGWINCH};
 
-use crate::api::{AGENT_PATIENCE, Api, agent_route, fault_kind};
 use crate::stdio;
-use crate::terminal::{self, Raw};
+use crate::terminal::{self, RawMode};
 
 /// The stock agent takes a command's input in one piece.
 const MAX_STOCK_INPUT: u64 = 16 << 20;
 
-/// The flags that `run` and `exec` share.
+/// The flags that say how a command runs in the guest. `husk run` and `husk exec` share them.
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "The command")]
 #[group(skip)]
@@ -45,10 +44,12 @@ pub struct Options {
 }
 
 impl Options {
-    pub fn are_given(&self) -> bool {
+    /// Whether a flag is given that makes no sense without a command.
+    pub fn needs_command(&self) -> bool {
         self.tty || !self.env.is_empty() || self.workdir.is_some() || self.user.is_some()
     }
 
+    /// The agent's request to run `command` with these flags.
     pub fn request(&self, command: Vec<String>) -> ExecRequest {
         let inherited = self.tty.then_some("TERM");
         let variables = inherited
@@ -69,44 +70,11 @@ impl Options {
     }
 }
 
-/// The guest could not start the program.
-#[derive(Debug)]
-pub struct NotStarted {
-    message: String,
-    is_missing: bool,
-}
-
-impl NotStarted {
-    /// As a shell has it.
-    pub fn status(&self) -> u8 {
-        if self.is_missing { 127 } else { 126 }
-    }
-
-    fn recognise(error: anyhow::Error) -> anyhow::Error {
-        match fault_kind(&error) {
-            Some(kind @ (FaultKind::NotFound | FaultKind::IsFolder | FaultKind::Failed)) => Self {
-                message: error.to_string(),
-                is_missing: kind == FaultKind::NotFound,
-            }
-            .into(),
-            _ => error,
-        }
-    }
-}
-
-impl Display for NotStarted {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str(&self.message)
-    }
-}
-
-impl std::error::Error for NotStarted {}
-
 /// Reaches a running command from any thread.
 #[derive(Clone)]
-pub struct Remote(Arc<Mutex<UnixStream>>);
+pub struct CommandHandle(Arc<Mutex<UnixStream>>);
 
-impl Remote {
+impl CommandHandle {
     fn send(&self, frame: &Frame) -> io::Result<()> {
         frame.write_to(&*self.0.lock().unwrap())
     }
@@ -123,48 +91,49 @@ impl Remote {
     }
 }
 
+/// A command that is running in the guest, with a stream for its input and output.
 pub struct Session {
     reader: BufReader<UnixStream>,
-    pub remote: Remote,
+    pub handle: CommandHandle,
     has_tty: bool,
 }
 
 impl Session {
     /// Starts the command, or gives `None` if the guest's agent cannot stream.
-    pub fn open(api: &Api, request: &ExecRequest) -> Result<Option<Self>> {
+    pub fn open(api: &Client, request: &ExecRequest) -> Result<Option<Self>> {
         let has_tty = request.tty.is_some();
-        let target = agent_route("/exec-stream", AGENT_PATIENCE, &[]);
+        let target = agent_route("/exec-stream", AGENT_TIMEOUT, &[]);
         let reader = match api.upgrade(&target, EXEC_UPGRADE, request) {
             Ok(reader) => reader,
             Err(error) => {
-                return match fault_kind(&error) {
+                return match error.agent_kind() {
                     Some(FaultKind::Unsupported) if has_tty => {
                         bail!("a terminal needs husk-agent in the guest; use `husk console`")
                     }
                     Some(FaultKind::Unsupported | FaultKind::Disabled) if !has_tty => Ok(None),
-                    _ => Err(NotStarted::recognise(error)),
+                    _ => Err(SpawnError::from_agent_error(error)),
                 };
             }
         };
-        let remote = Remote(Arc::new(Mutex::new(reader.get_ref().try_clone()?)));
+        let handle = CommandHandle(Arc::new(Mutex::new(reader.get_ref().try_clone()?)));
         Ok(Some(Self {
             reader,
-            remote,
+            handle,
             has_tty,
         }))
     }
 
     /// Passes input and output on until the command ends.
-    pub fn attend(mut self, with_input: bool) -> Result<Exit> {
+    pub fn relay_until_exit(mut self, with_input: bool) -> Result<Exit> {
         let (unacknowledged, acknowledge) = mpsc::sync_channel(INPUT_WINDOW);
         if with_input && !terminal::is_in_background() {
             if self.has_tty {
-                terminal::make_raw(Raw::InputAndOutput);
+                terminal::make_raw(RawMode::InputAndOutput);
             }
-            let remote = self.remote.clone();
-            thread::spawn(move || send_input(&remote, &unacknowledged));
+            let handle = self.handle.clone();
+            thread::spawn(move || send_input(&handle, &unacknowledged));
         } else if !self.has_tty {
-            let _ = self.remote.send(&Frame::EndOfInput);
+            let _ = self.handle.send(&Frame::EndOfInput);
         }
         loop {
             let frame = Frame::read_from(&mut self.reader);
@@ -173,7 +142,7 @@ impl Session {
                 .context("the guest went away before the command ended")?
             {
                 Frame::Output(bytes) => terminal::print(bytes),
-                Frame::ErrorOutput(bytes) => stdio::ERRORS.put(bytes),
+                Frame::ErrorOutput(bytes) => stdio::STDERR.put(bytes),
                 Frame::InputTaken => {
                     let _ = acknowledge.try_recv();
                     continue;
@@ -193,57 +162,28 @@ impl Session {
 }
 
 impl Drop for Session {
-    /// The agent waits for this, and a [`Remote`] would keep the connection open.
+    /// The agent waits for the connection to close, which a live [`CommandHandle`] would prevent.
     fn drop(&mut self) {
         let _ = self.reader.get_ref().shutdown(Shutdown::Both);
     }
 }
 
-fn send_input(remote: &Remote, unacknowledged: &SyncSender<()>) -> Result<()> {
-    while let Ok(Some(bytes)) = frame::read_payload(stdio::INPUT) {
+/// Sends standard input to the command. The bounded channel keeps at most a window of frames
+/// unacknowledged.
+fn send_input(handle: &CommandHandle, unacknowledged: &SyncSender<()>) -> Result<()> {
+    while let Ok(Some(bytes)) = frame::read_payload(stdio::STDIN) {
         unacknowledged.send(())?;
-        remote.send(&Frame::Input(bytes))?;
+        handle.send(&Frame::Input(bytes))?;
     }
-    Ok(remote.send(&Frame::EndOfInput)?)
+    Ok(handle.send(&Frame::EndOfInput)?)
 }
 
-/// Runs a command to its end, and collects its output. Any agent can do this.
-pub fn collect(api: &Api, request: &ExecRequest, timeout: Duration) -> Result<ExecOutcome> {
-    api.put(&agent_route("/exec", timeout, &[]), request)?
-        .json()
-}
-
-/// Runs a helper program that has to succeed.
-pub fn output_of(api: &Api, words: &[&str]) -> Result<Vec<u8>> {
-    let command = words.iter().copied().map(String::from).collect();
-    let outcome = collect(
-        api,
-        &ExecRequest {
-            command,
-            ..ExecRequest::default()
-        },
-        AGENT_PATIENCE,
-    )
-    .with_context(|| format!("this needs {} in the guest", words[0]))?;
-    let errors = terminal::printable(String::from_utf8_lossy(&outcome.stderr.0).trim());
-    ensure!(
-        outcome.success,
-        "{} failed in the guest: {errors}",
-        words[0]
-    );
-    ensure!(
-        !outcome.truncated,
-        "the output of {} is over 16 MiB",
-        words[0]
-    );
-    Ok(outcome.stdout.0)
-}
-
-/// Does for the stock agent what a [`Session`] does: all the input first, the output at the end.
-pub fn run_whole(api: &Api, mut request: ExecRequest, with_input: bool) -> Result<Exit> {
+/// Runs a command through the stock agent, which cannot stream: all the input is read first, and
+/// the output is printed at the end.
+pub fn run_buffered(api: &Client, mut request: ExecRequest, with_input: bool) -> Result<Exit> {
     if with_input {
         let mut input = Vec::new();
-        stdio::INPUT
+        stdio::STDIN
             .take(MAX_STOCK_INPUT + 1)
             .read_to_end(&mut input)?;
         if input.len() as u64 > MAX_STOCK_INPUT {
@@ -251,9 +191,10 @@ pub fn run_whole(api: &Api, mut request: ExecRequest, with_input: bool) -> Resul
         }
         request.stdin = Some(Base64(input));
     }
-    let outcome = collect(api, &request, crate::units::FOREVER).map_err(NotStarted::recognise)?;
+    let outcome = exec_buffered(api, &request, runner::units::FOREVER)
+        .map_err(SpawnError::from_agent_error)?;
     terminal::print(&outcome.stdout.0)?;
-    stdio::ERRORS.put(&outcome.stderr.0)?;
+    stdio::STDERR.put(&outcome.stderr.0)?;
     if outcome.truncated {
         let status = outcome.exit.shell_status();
         bail!(

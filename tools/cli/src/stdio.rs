@@ -6,21 +6,22 @@ use std::os::fd::BorrowedFd;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 
-/// Waits even if the parent process has made the descriptor non-blocking, as Node.js does.
+/// A standard stream. It blocks even if the parent process has made the descriptor non-blocking, as
+/// Node.js does.
 #[derive(Clone, Copy)]
-pub struct Stream(BorrowedFd<'static>);
+pub struct StdStream(BorrowedFd<'static>);
 
-pub const INPUT: Stream = Stream(rustix::stdio::stdin());
-pub const OUTPUT: Stream = Stream(rustix::stdio::stdout());
-pub const ERRORS: Stream = Stream(rustix::stdio::stderr());
+pub const STDIN: StdStream = StdStream(rustix::stdio::stdin());
+pub const STDOUT: StdStream = StdStream(rustix::stdio::stdout());
+pub const STDERR: StdStream = StdStream(rustix::stdio::stderr());
 
-impl Stream {
-    /// Unlike `print!`, this does not panic if the reader has gone.
+impl StdStream {
+    /// Writes all of `bytes`. Unlike `print!`, this does not panic if the reader has gone.
     pub fn put(mut self, bytes: impl AsRef<[u8]>) -> io::Result<()> {
         self.write_all(bytes.as_ref())
     }
 
-    fn persist(
+    fn retry_until_ready(
         self,
         wanted: PollFlags,
         mut transfer: impl FnMut() -> Result<usize, Errno>,
@@ -36,15 +37,15 @@ impl Stream {
     }
 }
 
-impl Read for Stream {
+impl Read for StdStream {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.persist(PollFlags::IN, || rustix::io::read(self.0, &mut *buffer))
+        self.retry_until_ready(PollFlags::IN, || rustix::io::read(self.0, &mut *buffer))
     }
 }
 
-impl Write for Stream {
+impl Write for StdStream {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.persist(PollFlags::OUT, || rustix::io::write(self.0, bytes))
+        self.retry_until_ready(PollFlags::OUT, || rustix::io::write(self.0, bytes))
     }
 
     fn flush(&mut self) -> io::Result<()> {

@@ -1,9 +1,9 @@
-//! The user's terminal, and what `husk` says on it.
+//! The user's terminal: raw mode, its size, and its keys.
 
-use std::fmt::Display;
-use std::io;
-use std::sync::{Mutex, OnceLock, PoisonError};
-use std::time::UNIX_EPOCH;
+use std::io::{self, Read, Write};
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
+use std::sync::{Mutex, PoisonError};
 
 use protocol::TerminalSize;
 use rustix::stdio::{stdin, stdout};
@@ -12,31 +12,31 @@ use rustix::termios::{self, OptionalActions, Termios};
 use crate::stdio;
 
 /// Ctrl-], as in telnet and virsh.
-pub const ESCAPE: u8 = 0x1d;
+const ESCAPE: u8 = 0x1d;
 
+/// The terminal's settings from before raw mode.
 static SAVED: Mutex<Option<Termios>> = Mutex::new(None);
-/// The VM's id, once messages are to be JSON lines.
-static JSON_ID: OnceLock<String> = OnceLock::new();
 
 /// Whether standard input is a terminal that another job has, so that using it would stop us.
 pub fn is_in_background() -> bool {
     termios::tcgetpgrp(stdin()).is_ok_and(|group| group != rustix::process::getpgrp())
 }
 
-pub enum Raw {
+/// How much of the terminal's processing is turned off.
+pub enum RawMode {
     /// Newlines in the output still return the cursor.
     Input,
     InputAndOutput,
 }
 
 /// Passes every key on unchanged until [`restore`]. Tells whether there is a terminal to do it to.
-pub fn make_raw(extent: Raw) -> bool {
+pub fn make_raw(extent: RawMode) -> bool {
     let (Ok(saved), false) = (termios::tcgetattr(stdin()), is_in_background()) else {
         return false;
     };
     let mut raw = saved.clone();
     raw.make_raw();
-    if matches!(extent, Raw::Input) {
+    if matches!(extent, RawMode::Input) {
         raw.output_modes = saved.output_modes;
     }
     let report = std::panic::take_hook();
@@ -49,6 +49,7 @@ pub fn make_raw(extent: Raw) -> bool {
     termios::tcsetattr(stdin(), OptionalActions::Now, &raw).is_ok()
 }
 
+/// Undoes [`make_raw`]. It can be called at any time, from any thread.
 pub fn restore() {
     if let Some(saved) = SAVED.lock().unwrap_or_else(PoisonError::into_inner).take() {
         // This fails if the terminal has gone.
@@ -62,6 +63,7 @@ pub fn exit_by_signal(signal: i32) -> ! {
     std::process::exit(128 + signal)
 }
 
+/// The terminal's size, or 80 by 24 if there is none.
 pub fn size() -> TerminalSize {
     let size = termios::tcgetwinsize(stdin()).or_else(|_| termios::tcgetwinsize(stdout()));
     match size {
@@ -76,39 +78,29 @@ pub fn size() -> TerminalSize {
     }
 }
 
+/// Writes to standard output.
 pub fn print(bytes: impl AsRef<[u8]>) -> io::Result<()> {
-    stdio::OUTPUT.put(bytes)
+    stdio::STDOUT.put(bytes)
 }
 
-/// Makes text from the guest safe to show: it cannot move the cursor or pose as another line.
-pub fn printable(text: &str) -> String {
-    text.replace(char::is_control, "\u{fffd}")
-}
-
-pub fn speak_json(id: &str) {
-    JSON_ID.get_or_init(|| id.into());
-}
-
-pub fn say(message: impl Display) {
-    log("info", message);
-}
-
-pub fn complain(message: impl Display) {
-    log("error", message);
-}
-
-fn log(level: &str, message: impl Display) {
-    let line = match JSON_ID.get() {
-        None => format!("husk: {message}\n"),
-        Some(id) => {
-            let now = UNIX_EPOCH + UNIX_EPOCH.elapsed().unwrap_or_default();
-            let time = humantime::format_rfc3339_millis(now).to_string();
-            let message = message.to_string();
-            format!(
-                "{}\n",
-                serde_json::json!({ "time": time, "level": level, "id": id, "message": message })
-            )
+/// Copies standard input to the guest until it ends. Tells whether the escape key ended it.
+pub fn forward_keys(mut guest: impl Write, has_escape: bool) -> bool {
+    let (mut input, mut keys) = (stdio::STDIN, [0; 1024]);
+    while let Ok(count @ 1..) = input.read(&mut keys) {
+        let escape = keys[..count]
+            .iter()
+            .position(|&key| has_escape && key == ESCAPE);
+        if guest.write_all(&keys[..escape.unwrap_or(count)]).is_err() || escape.is_some() {
+            return escape.is_some();
         }
-    };
-    let _ = stdio::ERRORS.put(line);
+    }
+    false
+}
+
+/// Copies standard input to a socket in the background, and closes the socket at its end.
+pub fn forward_input(socket: UnixStream) {
+    std::thread::spawn(move || {
+        forward_keys(&socket, false);
+        socket.shutdown(Shutdown::Both)
+    });
 }

@@ -1,25 +1,26 @@
-//! `husk-node check`, which asks the parts that do the work rather than a heartbeat.
+//! `husk-node check`, the DaemonSet's probe. It calls the pods' socket and the thread that serves
+//! the kubelet, so it fails if either is stuck.
 
 use std::io;
-use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::Duration;
 
 use tokio::io::AsyncWriteExt;
 
-use crate::door;
-use crate::plugin::Plugin;
-use crate::state::{self, HEALTH_SOCKET, POD_FOLDER, POD_SOCKET, State, at};
+use crate::files::{self, at};
+use crate::listener;
+use crate::plugin::DevicePlugin;
+use crate::state::{HEALTH_SOCKET, POD_FOLDER, POD_SOCKET, StateDir};
 
 const REGISTERED: &str = "registered with the kubelet";
 
 /// Answers on the thread that serves the kubelet, until it fails.
-pub async fn serve(plugin: &Plugin, state: &State) -> io::Result<()> {
-    let listener = state::listen_async(&state.folder.join(HEALTH_SOCKET))?;
+pub async fn serve(plugin: &DevicePlugin, state: &StateDir) -> io::Result<()> {
+    let listener = files::listen_async(&state.folder.join(HEALTH_SOCKET))?;
     loop {
         let (mut stream, _) = listener.accept().await?;
         let not = if plugin.is_registered() { "" } else { "not " };
-        let report = format!("{not}{REGISTERED}; {}", plugin.offer());
+        let report = format!("{not}{REGISTERED}; {}", plugin.status());
         // A check that has given up needs no answer.
         let _ = stream.write_all(report.as_bytes()).await;
     }
@@ -28,11 +29,11 @@ pub async fn serve(plugin: &Plugin, state: &State) -> io::Result<()> {
 /// Returns the report of a healthy `husk-node`.
 pub fn check(state_folder: &Path) -> io::Result<String> {
     let pods = state_folder.join(POD_FOLDER).join(POD_SOCKET);
-    door::knock(&pods, "").map_err(at(&pods))?;
+    listener::try_secret(&pods, "").map_err(at(&pods))?;
 
     let socket = state_folder.join(HEALTH_SOCKET);
     let ask = || {
-        let stream = UnixStream::connect(&socket)?;
+        let stream = socket_path::connect(&socket)?;
         stream.set_read_timeout(Some(Duration::from_secs(10)))?;
         io::read_to_string(stream)
     };

@@ -13,20 +13,22 @@ const DEVICES: [(&str, &str); 3] = [
     ("vhost-net", "vhost-net"),
 ];
 
-pub struct Host {
+/// Where to find the node's devices and settings, and which of its shortcomings are accepted.
+pub struct NodeEnvironment {
     pub sys: PathBuf,
     pub cpuinfo: PathBuf,
     /// Where the container runtime looks for devices.
     pub node_dev: PathBuf,
-    /// Where the jailer does. In a container, it is a copy made at the start.
+    /// Where the jailer looks for them. In a container this `/dev` is a copy, which does not get the
+    /// devices that appear later.
     pub own_dev: PathBuf,
     pub allow_l1tf: bool,
     pub allow_software_kvm: bool,
 }
 
-impl Host {
+impl NodeEnvironment {
     /// Makes the device nodes that are missing, and says why no VM can run, if none can.
-    pub fn inspect(&self) -> Result<(), String> {
+    pub fn check_health(&self) -> Result<(), String> {
         let made = DEVICES.map(|(name, path)| {
             self.make_node(name, &self.node_dev.join(path))
                 .and(self.make_node(name, &self.own_dev.join(path)))
@@ -109,14 +111,14 @@ pub mod tests {
         fs::write(path, text).unwrap();
     }
 
-    /// A sound node under `root`, with plain files for KVM and tun.
-    pub fn sound_host(root: &Path) -> Host {
+    /// A healthy node under `root`, with plain files for KVM and tun.
+    pub fn healthy_host(root: &Path) -> NodeEnvironment {
         write(root, "sys/class/misc/kvm/dev", "10:232\n");
         write(root, L1TF, "Not affected\n");
         write(root, "cpuinfo", "flags\t: fpu vmx sse\n");
         write(root, "dev/kvm", "");
         write(root, "dev/net/tun", "");
-        Host {
+        NodeEnvironment {
             sys: root.join("sys"),
             cpuinfo: root.join("cpuinfo"),
             node_dev: root.join("dev"),
@@ -129,27 +131,27 @@ pub mod tests {
     #[test]
     fn l1tf_is_refused_unless_mitigated_or_allowed() {
         let root = tempfile::tempdir().unwrap();
-        let mut host = sound_host(root.path());
+        let mut host = healthy_host(root.path());
         let flushing = "Mitigation: PTE Inversion; VMX: conditional cache flushes";
         write(root.path(), L1TF, &format!("{flushing}, SMT disabled\n"));
-        assert_eq!(host.inspect(), Ok(()));
+        assert_eq!(host.check_health(), Ok(()));
         write(root.path(), L1TF, &format!("{flushing}, SMT vulnerable\n"));
-        assert!(host.inspect().unwrap_err().contains("--allow-l1tf"));
+        assert!(host.check_health().unwrap_err().contains("--allow-l1tf"));
         host.allow_l1tf = true;
-        assert_eq!(host.inspect(), Ok(()));
+        assert_eq!(host.check_health(), Ok(()));
     }
 
     #[test]
     fn a_node_without_usable_kvm_says_why() {
         let root = tempfile::tempdir().unwrap();
-        let host = sound_host(root.path());
+        let host = healthy_host(root.path());
         write(root.path(), "cpuinfo", "flags\t: fpu sse\n");
         assert!(
-            host.inspect()
+            host.check_health()
                 .unwrap_err()
                 .contains("neither VT-x nor AMD-V")
         );
         fs::remove_dir_all(root.path().join("sys/class")).unwrap();
-        assert!(host.inspect().unwrap_err().contains("has no KVM"));
+        assert!(host.check_health().unwrap_err().contains("has no KVM"));
     }
 }

@@ -2,12 +2,16 @@
 //!
 //! It keeps nothing in memory that a VM depends on, so it can restart at any time.
 
-mod door;
+mod files;
 mod health;
 mod host;
 mod kubelet;
+mod listener;
+mod messages;
+mod metrics;
 mod plugin;
 mod secrets;
+mod slots;
 mod state;
 
 use std::io;
@@ -19,12 +23,14 @@ use std::time::Duration;
 use clap::{Parser, Subcommand, value_parser};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::door::Door;
-use crate::host::Host;
-use crate::plugin::Plugin;
-use crate::state::{State, at};
+use crate::files::at;
+use crate::host::NodeEnvironment;
+use crate::listener::{Jailer, LaunchListener};
+use crate::metrics::Exporter;
+use crate::plugin::DevicePlugin;
+use crate::state::StateDir;
 
-const INSPECTION_PERIOD: Duration = Duration::from_secs(5);
+const HEALTH_CHECK_PERIOD: Duration = Duration::from_secs(5);
 
 /// Offers this node's KVM to Kubernetes as husk.io/kvm, and starts VMs for the pods that get it.
 #[derive(Parser)]
@@ -41,9 +47,12 @@ struct Args {
         global = true
     )]
     state_dir: PathBuf,
-    /// The kubelet's root folder
+    /// Where the kubelet's device-plugins and pod-resources folders are
     #[arg(long, value_name = "DIR", default_value = "/var/lib/kubelet")]
     kubelet_dir: PathBuf,
+    /// Serve the metrics of the node's VMs on this TCP port, for Prometheus
+    #[arg(long, value_name = "PORT")]
+    metrics_port: Option<u16>,
     /// Where the node's /dev is mounted
     #[arg(long, value_name = "DIR", default_value = "/dev")]
     host_dev: PathBuf,
@@ -53,6 +62,12 @@ struct Args {
     /// Offer slots on a KVM without hardware virtualization, such as PVM
     #[arg(long)]
     allow_software_kvm: bool,
+    /// Give pods none of /dev/kvm, /dev/net/tun and /dev/vhost-net; `husk run` does not need them
+    #[arg(long)]
+    no_pod_devices: bool,
+    /// Leave VMMs this program's AppArmor profile or SELinux context, and not their pods'
+    #[arg(long)]
+    keep_label: bool,
     #[command(subcommand)]
     command: Option<Command>,
 }
@@ -82,13 +97,14 @@ fn main() -> ExitCode {
 }
 
 async fn run(args: Args) -> io::Result<()> {
-    let state = Arc::new(State::claim(&std::path::absolute(&args.state_dir)?)?);
-    let door = Door::open(
-        Arc::clone(&state),
-        sibling("husk-jailer")?,
-        sibling("husk-vmm")?,
-    )?;
-    let host = Host {
+    let state = Arc::new(StateDir::claim(&std::path::absolute(&args.state_dir)?)?);
+    let jailer = Jailer {
+        program: sibling("husk-jailer")?,
+        vmm: sibling("husk-vmm")?,
+        keep_label: args.keep_label,
+    };
+    let listener = LaunchListener::open(Arc::clone(&state), jailer)?;
+    let host = NodeEnvironment {
         sys: "/sys".into(),
         cpuinfo: "/proc/cpuinfo".into(),
         node_dev: args.host_dev,
@@ -96,26 +112,39 @@ async fn run(args: Args) -> io::Result<()> {
         allow_l1tf: args.allow_l1tf,
         allow_software_kvm: args.allow_software_kvm,
     };
-    let plugin = Arc::new(Plugin::new(host, Arc::clone(&state), args.slots));
+    let plugin = Arc::new(DevicePlugin::new(
+        host,
+        Arc::clone(&state),
+        args.slots,
+        !args.no_pod_devices,
+    ));
     let socket = args.kubelet_dir.join("device-plugins/husk-kvm.sock");
 
-    let inspect = async {
+    let health_checks = async {
         loop {
-            plugin.inspect();
-            tokio::time::sleep(INSPECTION_PERIOD).await;
+            plugin.check_health();
+            tokio::time::sleep(HEALTH_CHECK_PERIOD).await;
+        }
+    };
+    let exporter = Exporter::new(Arc::clone(&state), args.kubelet_dir.join("pod-resources"));
+    let metrics = async {
+        match args.metrics_port {
+            Some(port) => exporter.serve(port).await,
+            None => std::future::pending().await,
         }
     };
     let mut terminate = signal(SignalKind::terminate())?;
     let result = tokio::select! {
         biased;
-        () = inspect => Ok(()),
+        () = health_checks => Ok(()),
         result = kubelet::serve(&plugin, &socket) => result,
         result = health::serve(&plugin, &state) => result,
+        result = metrics => result,
         _ = terminate.recv() => Ok(()),
         result = tokio::signal::ctrl_c() => result,
     };
-    door.close();
-    result.and(state::remove(&socket))
+    listener.close();
+    result.and(files::remove(&socket))
 }
 
 /// The jailer and the VMM are installed beside this program, so all three are of one version.

@@ -4,8 +4,11 @@ set -euo pipefail
 
 shared=${HUSK_CLUSTER_DIR:?this runs only under tools/dev cluster}
 server_address=10.200.0.1
-node_address=10.200.0.2
 token=cluster-admin
+
+# These two take the number of a node, from 0.
+node_address() { echo "10.200.0.$(($1 + 2))"; }
+pod_subnet() { echo "10.244.$1.0/24"; }
 
 start() {
   setsid "$@" </dev/null >>"${state:?}/$1.log" 2>&1 &
@@ -31,6 +34,6 @@ await() {
 }
 
 api() {
-  curl -fsS --noproxy '*' --cacert "$shared/server.crt" -H "Authorization: Bearer $token" \
+  curl -fsS --noproxy '*' --cacert "$shared/ca.crt" -H "Authorization: Bearer $token" \
     "https://$server_address:6443$1"
 }

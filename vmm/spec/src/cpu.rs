@@ -13,6 +13,7 @@ pub enum CpuConfigSource {
     Inline(CpuConfig),
 }
 
+/// A custom CPU template: changes to the CPUID and the MSRs that a guest sees.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 #[serde(default)]
@@ -23,6 +24,7 @@ pub struct CpuConfig {
     pub msr_modifiers: Vec<MsrModifier>,
 }
 
+/// The changes to one CPUID leaf.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct CpuidLeafModifier {
@@ -32,6 +34,7 @@ pub struct CpuidLeafModifier {
     pub modifiers: Vec<CpuidRegisterModifier>,
 }
 
+/// The bits to set and to clear in one register of a leaf.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct CpuidRegisterModifier {
@@ -39,6 +42,7 @@ pub struct CpuidRegisterModifier {
     pub bitmap: Bitmap,
 }
 
+/// One of the four registers that CPUID fills.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum CpuidRegister {
@@ -48,6 +52,7 @@ pub enum CpuidRegister {
     Edx,
 }
 
+/// The bits to set and to clear in one model-specific register.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct MsrModifier {
@@ -89,6 +94,14 @@ pub struct Bitmap {
 }
 
 impl Bitmap {
+    /// Replaces the bits in `mask` with those of `value`.
+    pub fn new(mask: u64, value: u64) -> Self {
+        Self {
+            mask,
+            value: value & mask,
+        }
+    }
+
     pub fn apply(self, register: u64) -> u64 {
         register & !self.mask | self.value
     }

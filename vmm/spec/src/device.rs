@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::is_default;
 
+/// A virtio-net device, on a tap of the host.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct NetworkInterface {
@@ -24,6 +25,7 @@ pub struct NetworkInterface {
     pub num_queue_pairs: Option<u16>,
 }
 
+/// An Ethernet address, written as six hexadecimal pairs with colons.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct MacAddress(pub [u8; 6]);
@@ -50,6 +52,7 @@ impl From<MacAddress> for String {
     }
 }
 
+/// The vsock device, and the Unix socket that is its end on the host.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Vsock {
@@ -60,12 +63,25 @@ pub struct Vsock {
     pub vsock_id: Option<String>,
 }
 
+/// A virtio-fs device, whose files a vhost-user back end such as virtiofsd serves.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Filesystem {
+    pub fs_id: String,
+    /// The name by which the guest mounts it.
+    pub tag: String,
+    /// The back end's socket.
+    pub socket: String,
+}
+
+/// The virtio-rng device.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Entropy {
     pub rate_limiter: Option<RateLimiter>,
 }
 
+/// The virtio console and its ports.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ConsoleConfig {
@@ -90,6 +106,7 @@ pub struct ConsolePort {
     pub file: Option<String>,
 }
 
+/// Where the serial port's output goes, and how fast.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct SerialConfig {
@@ -99,6 +116,7 @@ pub struct SerialConfig {
     pub rate_limiter: Option<TokenBucket>,
 }
 
+/// The device through which the guest gives memory back.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Balloon {
@@ -113,6 +131,7 @@ pub struct Balloon {
     pub free_page_reporting: bool,
 }
 
+/// Memory that can be added after boot, through virtio-mem.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct MemoryHotplug {
@@ -128,6 +147,7 @@ fn constant<const VALUE: u32>() -> u32 {
     VALUE
 }
 
+/// Which interfaces reach the metadata service, and at what address.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct MmdsConfig {
@@ -140,6 +160,7 @@ pub struct MmdsConfig {
     pub imds_compat: bool,
 }
 
+/// Whether a guest needs a session token to read metadata: in `V2` it does.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum MmdsVersion {
     #[default]
@@ -147,6 +168,7 @@ pub enum MmdsVersion {
     V2,
 }
 
+/// Limits on bytes and on operations. Either may be left out.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct RateLimiter {
@@ -161,4 +183,38 @@ pub struct TokenBucket {
     pub size: u64,
     pub one_time_burst: Option<u64>,
     pub refill_time: u64,
+}
+
+/// A screen. Its keyboard is the one that every VM has.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Display {
+    /// A Unix socket on which the VMM serves VNC.
+    #[serde(skip_serializing_if = "is_default")]
+    pub vnc_socket: Option<String>,
+    /// SeaBIOS's `vgabios-bochs-display.bin`, without which a BIOS cannot draw on the screen.
+    #[serde(skip_serializing_if = "is_default")]
+    pub video_bios_path: Option<String>,
+    /// Adds a virtio tablet, which VNC clients move.
+    #[serde(skip_serializing_if = "is_default")]
+    pub tablet: bool,
+}
+
+/// A timer on PCI that acts when the guest stops reloading it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Watchdog {
+    pub action: WatchdogAction,
+}
+
+/// What a watchdog does to a guest that hangs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum WatchdogAction {
+    /// Boots it afresh.
+    #[default]
+    Reset,
+    /// Flushes the disks and ends the VM.
+    PowerOff,
+    /// Presses the power button, which a guest that is only partly stuck may obey.
+    Shutdown,
 }

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{RateLimiter, is_default};
 
+/// A disk or a CD-ROM drive, backed by an image or by a vhost-user back end.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Drive {
@@ -40,14 +41,70 @@ pub struct Drive {
     pub serial: Option<String>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub on_error: OnDiskError,
+    /// By default virtio for a disk, and SCSI for a CD-ROM drive.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub bus: Option<DriveBus>,
+    /// A CD-ROM drive. It is read-only, and empty if it has no `path_on_host`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub cdrom: bool,
+    /// Other VMs that say the same may write the raw image at the same time.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub shareable: bool,
 }
 
 impl Drive {
     pub fn read_only(&self) -> bool {
-        self.is_read_only.unwrap_or(false)
+        self.is_read_only.unwrap_or(self.cdrom)
+    }
+
+    /// The bus that the drive is on, whether it was given or not.
+    pub fn effective_bus(&self) -> DriveBus {
+        self.bus.unwrap_or(match self.cdrom {
+            true => DriveBus::Scsi,
+            false => DriveBus::Virtio,
+        })
+    }
+
+    /// The files that the guest's writes go to, if it can write: the top image and its data file.
+    pub fn top_paths(&self) -> impl Iterator<Item = &String> {
+        self.path_on_host.iter().chain(&self.data_file)
+    }
+
+    /// Every file of the drive, from the top of its chain down. A data file follows its image.
+    pub fn paths(&self) -> impl Iterator<Item = &String> {
+        let backing = self.backing.iter();
+        let below = backing.flat_map(|image| [&image.path].into_iter().chain(&image.data_file));
+        self.top_paths().chain(below)
+    }
+
+    /// The serial number that the guest sees.
+    pub fn serial_number(&self) -> &str {
+        self.serial.as_ref().unwrap_or(&self.drive_id)
     }
 }
 
+/// How the guest reaches a drive.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum DriveBus {
+    /// virtio-blk, which Linux calls `vda`, `vdb` and so on.
+    #[default]
+    Virtio,
+    /// virtio-scsi, whose disks Linux calls `sda` and so on, and its CD-ROM drives `sr0`.
+    Scsi,
+}
+
+impl DriveBus {
+    /// The most bytes in the serial number of a drive on this bus.
+    pub fn max_serial_len(self) -> usize {
+        match self {
+            Self::Virtio => 20,
+            Self::Scsi => 36,
+        }
+    }
+}
+
+/// A read-only image under a qcow2 image.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct BackingImage {
@@ -58,6 +115,7 @@ pub struct BackingImage {
     pub data_file: Option<String>,
 }
 
+/// The format of an image. It is never guessed from the contents, which a guest can write.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum DiskFormat {
@@ -66,6 +124,7 @@ pub enum DiskFormat {
     Qcow2,
 }
 
+/// Whether the guest can flush the host's cache.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum CacheType {
     /// The guest is not offered flushes on a raw disk.
@@ -74,6 +133,7 @@ pub enum CacheType {
     Writeback,
 }
 
+/// How a drive's reads and writes are carried out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum IoEngine {
     /// Threads only.
@@ -92,6 +152,7 @@ pub enum OnDiskError {
     Report,
 }
 
+/// A host file that the guest maps as persistent memory.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Pmem {

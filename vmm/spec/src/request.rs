@@ -4,12 +4,14 @@ use serde::{Deserialize, Serialize};
 
 use crate::{HugePages, RateLimiter, is_default};
 
+/// The body of `PUT /actions`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Action {
     pub action_type: ActionType,
 }
 
+/// Something to do to the VM once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ActionType {
     InstanceStart,
@@ -26,12 +28,14 @@ pub enum ActionType {
     PowerOff,
 }
 
+/// The body of `PATCH /vm`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct VmUpdate {
     pub state: WantedState,
 }
 
+/// The states that a client can put a started VM in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum WantedState {
     Paused,
@@ -45,14 +49,43 @@ pub struct Descriptors {
     pub name: String,
 }
 
+/// The body of `PATCH /drives/{id}`. What is left out stays as it is.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct DriveUpdate {
     pub drive_id: String,
     pub path_on_host: Option<String>,
     pub rate_limiter: Option<RateLimiter>,
+    /// Grows the image to this size.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub size_bytes: Option<u64>,
 }
 
+/// The body of `PUT /drives/{id}/medium`: what a CD-ROM drive is to hold.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Medium {
+    /// Without an image, the drive is left empty.
+    pub path_on_host: Option<String>,
+    pub format: crate::DiskFormat,
+    pub backing: Vec<crate::BackingImage>,
+    pub data_file: Option<String>,
+    /// Takes the old disc out even if the guest has locked the tray.
+    pub force: bool,
+}
+
+/// The body, which may be left out, of a `DELETE` of a device.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Unplug {
+    /// How long the guest has to let go of the device; 30 seconds by default.
+    #[serde(skip_serializing_if = "is_default")]
+    pub timeout_ms: Option<u64>,
+    /// Removes the device at that deadline, whatever the guest does.
+    pub force: bool,
+}
+
+/// The body of `PATCH /network-interfaces/{id}`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct NetworkInterfaceUpdate {
@@ -61,6 +94,7 @@ pub struct NetworkInterfaceUpdate {
     pub tx_rate_limiter: Option<RateLimiter>,
 }
 
+/// The body of `PATCH /pmem/{id}`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct PmemUpdate {
@@ -68,24 +102,28 @@ pub struct PmemUpdate {
     pub rate_limiter: Option<RateLimiter>,
 }
 
+/// The body of `PATCH /balloon`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct BalloonUpdate {
     pub amount_mib: u32,
 }
 
+/// The body of `PATCH /balloon/statistics`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct BalloonStatsUpdate {
     pub stats_polling_interval_s: u16,
 }
 
+/// The body of `PATCH /hotplug/memory`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct MemoryHotplugUpdate {
     pub requested_size_mib: u32,
 }
 
+/// The body of `PUT /snapshot/create`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct SnapshotCreate {
@@ -95,6 +133,7 @@ pub struct SnapshotCreate {
     pub snapshot_type: SnapshotType,
 }
 
+/// Whether a snapshot has all of memory, or the pages written since the last one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum SnapshotType {
     #[default]
@@ -102,6 +141,7 @@ pub enum SnapshotType {
     Diff,
 }
 
+/// The body of `PUT /snapshot/load`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct SnapshotLoad {
@@ -132,8 +172,28 @@ pub struct SnapshotLoad {
     /// Other sockets and files for the same ports.
     #[serde(default, skip_serializing_if = "is_default")]
     pub console_override: Option<crate::ConsoleConfig>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub filesystem_overrides: Vec<FilesystemOverride>,
+    /// Whether guest memory is shared, if not as the VM had it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub shared_memory: Option<bool>,
+    /// Another socket for VNC.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub vnc_override: Option<PathOverride>,
+    /// Another file for the UEFI variables. It must be empty, or hold those that were saved.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub uefi_vars_override: Option<PathOverride>,
 }
 
+/// Another path for a restored VM, or with `path` left out, none.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct PathOverride {
+    #[serde(skip_serializing_if = "is_default")]
+    pub path: Option<String>,
+}
+
+/// The host's pages behind a restored guest's memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum RestoredHugePages {
     /// As the VM had them.
@@ -143,6 +203,7 @@ pub enum RestoredHugePages {
     Changed(HugePages),
 }
 
+/// Where a restored guest's memory comes from.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct MemoryBackend {
@@ -150,12 +211,14 @@ pub struct MemoryBackend {
     pub backend_path: String,
 }
 
+/// A memory file, or the socket of a process that serves page faults.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum MemoryBackendType {
     File,
     Uffd,
 }
 
+/// Another tap for a restored interface.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct NetworkOverride {
@@ -163,6 +226,15 @@ pub struct NetworkOverride {
     pub host_dev_name: String,
 }
 
+/// Another back end for a restored file system.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct FilesystemOverride {
+    pub fs_id: String,
+    pub socket: String,
+}
+
+/// Another socket for the restored vsock device.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct VsockOverride {
@@ -179,4 +251,6 @@ pub struct DriveOverride {
     pub format: Option<crate::DiskFormat>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub backing: Option<Vec<crate::BackingImage>>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub direct: Option<bool>,
 }

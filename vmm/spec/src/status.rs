@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+/// The body of the answer to `GET /`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct InstanceInfo {
     pub app_name: String,
@@ -12,6 +13,7 @@ pub struct InstanceInfo {
     pub vmm_version: String,
 }
 
+/// Whether the VM has started, and whether its vCPUs run.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum VmState {
     #[default]
@@ -21,10 +23,45 @@ pub enum VmState {
     Paused,
 }
 
-/// The body of every refusal.
+/// Firecracker's body of a refusal. [`ErrorResponse`] has Husk's addition to it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Fault {
     pub fault_message: String,
+}
+
+/// The body of every refusal.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ErrorResponse {
+    pub fault_message: String,
+    #[serde(default)]
+    pub kind: ErrorKind,
+}
+
+/// What a program can do about an error.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The request, or a file that it names, is wrong. Sending it again cannot help.
+    Invalid,
+    /// There is no such route, device or file.
+    NotFound,
+    /// The VM must first be started, paused or resumed, or the request belongs before its start.
+    WrongState,
+    /// Something else has what the request needs. Try again later.
+    Busy,
+    /// The guest did not do its part in time. It may still do so.
+    TimedOut,
+    /// The work was called off before it was done.
+    Cancelled,
+    /// This host, or this VM, lacks what the request needs.
+    Unsupported,
+    /// The host failed or refused, as when its disk is full.
+    Failed,
+    /// A kind of a later release, or none at all from an earlier one.
+    #[default]
+    #[serde(other)]
+    Unknown,
 }
 
 /// One line of `GET /events`.
@@ -36,6 +73,7 @@ pub struct Event {
     pub kind: EventKind,
 }
 
+/// What has happened, with its details.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
 pub enum EventKind {
@@ -69,6 +107,20 @@ pub enum EventKind {
         status: u8,
         message: String,
     },
+    WatchdogExpired {
+        action: crate::WatchdogAction,
+    },
+    DeviceAdded {
+        device: String,
+    },
+    DeviceRemoved {
+        device: String,
+    },
+    VcpusChanged {
+        vcpu_count: u8,
+    },
+    /// A migration has begun, got further, or ended.
+    Migration(crate::MigrationStatus),
     /// An event of a later release.
     #[serde(other)]
     Unknown,
@@ -90,13 +142,15 @@ pub enum ExitReason {
     ForbiddenSystemCall,
     BadConfiguration,
     BadArguments,
+    /// The VM has moved to another VMM.
+    Migrated,
 }
 
 impl ExitReason {
     /// The exit status of `husk-vmm`.
     pub const fn status(self) -> u8 {
         match self {
-            Self::PowerOff | Self::Reset => 0,
+            Self::PowerOff | Self::Reset | Self::Migrated => 0,
             Self::Failure => 1,
             Self::Panic => 3,
             Self::ForcedStop => 4,
@@ -116,6 +170,14 @@ pub struct Health {
     pub culprits: BTreeMap<String, String>,
 }
 
+/// One entry of `GET /snapshot/blockers`: a device that keeps the VM from being saved.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SnapshotBlocker {
+    pub device: String,
+    pub reason: String,
+}
+
+/// The body of the answer to `GET /balloon/statistics`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BalloonStats {
     pub target_pages: u32,
@@ -127,6 +189,7 @@ pub struct BalloonStats {
     pub guest: BTreeMap<String, u64>,
 }
 
+/// The body of the answer to `GET /hotplug/memory`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MemoryHotplugStatus {
     pub total_size_mib: u32,

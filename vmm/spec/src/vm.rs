@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::*;
 
+/// All that a VM is made of.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
 pub struct VmConfig {
@@ -28,9 +29,33 @@ pub struct VmConfig {
     pub serial: Option<SerialConfig>,
     #[serde(skip_serializing_if = "is_default")]
     pub console: Option<ConsoleConfig>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub watchdog: Option<Watchdog>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub display: Option<Display>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub filesystems: Vec<Filesystem>,
     #[serde(flatten)]
     pub other_keys: OnlyNulls,
 }
+
+impl VmConfig {
+    /// The UEFI firmware, if the boot source has any.
+    pub fn uefi(&self) -> Option<&Uefi> {
+        self.boot_source.as_ref()?.uefi.as_ref()
+    }
+
+    /// Whether the vCPUs have System Management Mode.
+    pub fn has_smm(&self) -> bool {
+        self.uefi().is_some_and(|uefi| uefi.smm)
+    }
+
+    pub fn has_tablet(&self) -> bool {
+        self.display.as_ref().is_some_and(|display| display.tablet)
+    }
+}
+
+pub(crate) const UNKNOWN_KEY: &str = "unknown field";
 
 /// Some of Firecracker's clients write keys of their own, set to null. Any other value is refused.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -42,7 +67,7 @@ impl TryFrom<BTreeMap<String, Option<IgnoredAny>>> for OnlyNulls {
 
     fn try_from(keys: BTreeMap<String, Option<IgnoredAny>>) -> Result<Self, String> {
         match keys.iter().find(|(_, value)| value.is_some()) {
-            Some((key, _)) => Err(format!("unknown field `{key}` in the object that ends")),
+            Some((key, _)) => Err(format!("{UNKNOWN_KEY} `{key}` in the object that ends")),
             None => Ok(Self {}),
         }
     }
@@ -52,6 +77,7 @@ fn null_as_default<'de, D: serde::Deserializer<'de>>(reader: D) -> Result<Machin
     Option::deserialize(reader).map(Option::unwrap_or_default)
 }
 
+/// Where the VMM's log goes, and what it holds.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct LoggerConfig {
@@ -64,6 +90,7 @@ pub struct LoggerConfig {
     pub module: Option<String>,
 }
 
+/// Where the VMM writes metrics as lines of JSON.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct MetricsConfig {

@@ -1,71 +1,110 @@
 //! How other threads reach the control thread, and what they can learn without it.
 
 use std::os::unix::net::UnixStream;
-use std::sync::atomic::AtomicBool;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use devices::irq::Bell;
+use devices::event::Channel;
+use devices::irq::EventNotifier;
 use devices::lock;
 use devices::mmds::Store;
-use devices::platform::Channel;
-use spec::{EventKind, VmConfig, VmState};
+use spec::{EventKind, MigrationStatus, VmConfig, VmState};
 
 use super::observe::Published;
 use super::{Control, Exit};
-use crate::error::{Context, Result};
+use crate::error::{Context, ErrorKind, Result};
 use crate::events::{EventLog, Subscription};
 
-pub(super) type Job = Box<dyn FnOnce(&mut Control) + Send>;
-type KnockListener = Box<dyn Fn(Channel) + Send + Sync>;
+/// Something for the control thread to do.
+pub(super) type Command = Box<dyn FnOnce(&mut Control) + Send>;
+type ConnectionListener = Box<dyn Fn(Channel) + Send + Sync>;
 
+/// What the control thread shares with every [`Handle`].
 pub(super) struct Shared {
-    jobs: Sender<Job>,
-    pub bell: Bell,
+    commands: Sender<Command>,
+    pub wakeup: EventNotifier,
     pub published: Mutex<Published>,
-    pub snapshotting: AtomicBool,
     pub mmds: Arc<Mutex<Store>>,
-    pub knock_listener: OnceLock<KnockListener>,
+    pub connection_listener: OnceLock<ConnectionListener>,
     events: Arc<EventLog>,
 }
 
 impl Shared {
-    pub fn new(jobs: Sender<Job>, bell: Bell, mmds: Arc<Mutex<Store>>) -> Self {
-        let (published, snapshotting, knock_listener, events) = Default::default();
+    pub fn new(commands: Sender<Command>, wakeup: EventNotifier, mmds: Arc<Mutex<Store>>) -> Self {
+        let (published, connection_listener, events) = Default::default();
         Self {
-            jobs,
-            bell,
+            commands,
+            wakeup,
             published,
-            snapshotting,
             mmds,
-            knock_listener,
+            connection_listener,
             events,
         }
     }
 }
 
+/// The way to the VM for every thread but the control thread.
 #[derive(Clone)]
 pub struct Handle(pub(super) Arc<Shared>);
 
 impl Handle {
-    /// Runs `job` on the control thread, and waits for it.
+    /// Runs a command that changes the VM on the control thread, and waits for it.
+    ///
+    /// It runs once any long job has ended, and is refused while the VM is held or migrating.
     pub fn call<T: Send + 'static>(
         &self,
-        job: impl FnOnce(&mut Control) -> Result<T> + Send + 'static,
+        command: impl FnOnce(&mut Control) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        self.post(job).recv().ok().context("the VM has ended")?
+        self.call_as(None, command)
     }
 
+    /// As `call`, for the owner of the hold `hold_id`.
+    pub fn call_as<T: Send + 'static>(
+        &self,
+        hold_id: Option<u64>,
+        command: impl FnOnce(&mut Control) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (reply, answer) = mpsc::sync_channel(1);
+        let run: Command = Box::new(move |control| {
+            // A hold may have begun while the command waited.
+            let _ = reply.send(
+                control
+                    .check_available(hold_id)
+                    .and_then(|()| command(control)),
+            );
+        });
+        self.post(move |control| match control.check_available(hold_id) {
+            Ok(()) => control.after_job(run),
+            Err(_) => run(control),
+        });
+        answer
+            .recv()
+            .ok()
+            .context_as(ErrorKind::WrongState, "the VM has ended")?
+    }
+
+    /// As `call`, for a command that leaves the machine as it is. No job or hold is in its way.
+    pub fn query<T: Send + 'static>(
+        &self,
+        command: impl FnOnce(&mut Control) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        self.post(command)
+            .recv()
+            .ok()
+            .context_as(ErrorKind::WrongState, "the VM has ended")?
+    }
+
+    /// Queues a command, which runs whatever job or hold there is.
     pub(super) fn post<T: Send + 'static>(
         &self,
-        job: impl FnOnce(&mut Control) -> T + Send + 'static,
+        command: impl FnOnce(&mut Control) -> T + Send + 'static,
     ) -> Receiver<T> {
         let (reply, answer) = mpsc::sync_channel(1);
         let _ = self
             .0
-            .jobs
-            .send(Box::new(move |control| drop(reply.send(job(control)))));
-        self.0.bell.ring();
+            .commands
+            .send(Box::new(move |control| drop(reply.send(command(control)))));
+        self.0.wakeup.signal();
         answer
     }
 
@@ -80,6 +119,11 @@ impl Handle {
 
     pub fn config(&self) -> Arc<VmConfig> {
         lock(&self.0.published).config.clone()
+    }
+
+    /// The status of the latest migration, if there has been one.
+    pub fn migration(&self) -> Option<MigrationStatus> {
+        lock(&self.0.published).migration.clone()
     }
 
     pub fn mmds(&self) -> &Mutex<Store> {
@@ -102,9 +146,11 @@ impl Handle {
         Ok(near)
     }
 
-    /// Has `listener` called, on a device's thread, when the guest opens a channel that nobody on
-    /// the host is on. It must not block. Only the first listener counts.
-    pub fn on_knock(&self, listener: impl Fn(Channel) + Send + Sync + 'static) {
-        self.0.knock_listener.get_or_init(|| Box::new(listener));
+    /// Has `listener` called, on a device's thread, when the guest opens a channel to which no
+    /// host client is connected. It must not block. Only the first listener counts.
+    pub fn on_guest_connected(&self, listener: impl Fn(Channel) + Send + Sync + 'static) {
+        self.0
+            .connection_listener
+            .get_or_init(|| Box::new(listener));
     }
 }

@@ -1,46 +1,57 @@
 //! The control thread. It owns the machine, and takes API commands and guest events from one queue.
 
+mod drives;
+mod firmware;
 mod handle;
+mod hold;
+mod hotplug;
+mod job;
+mod launch;
+mod migration;
 mod observe;
 mod raw_mode;
 mod reporter;
+mod snapshots;
 mod updates;
 
-use std::fs::File;
-use std::io::{self, Read};
-use std::os::fd::AsFd;
-use std::sync::atomic::Ordering;
+use std::collections::VecDeque;
+use std::io::Read;
 use std::sync::mpsc::{self, Receiver};
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use devices::irq::Bell;
+use devices::display::{Frame, VncServer};
+use devices::irq::EventNotifier;
 use devices::legacy::Terminal;
 use devices::lock;
 use devices::mmds::Store;
-use devices::platform::Thread;
+use devices::thread::HealthProbe;
 use rustix::event::{PollFd, PollFlags};
-use spec::{
-    CpuConfigSource, EventKind, ExitReason, SnapshotCreate, SnapshotLoad, VmConfig, VmState,
-};
+use spec::{CpuConfigSource, EventKind, ExitReason, VmConfig, VmState};
 
 pub use handle::Handle;
-use handle::{Job, Shared};
-pub use observe::{DeviceMetrics, Metrics};
+use handle::{Command, Shared};
+use hold::Hold;
+pub use hold::HoldGuard;
+use hotplug::Waiter;
+pub use job::JobResult;
+use job::RunningJob;
+use migration::HandOver;
+pub use observe::{DeviceMetrics, DiskMetrics, Metrics};
 use raw_mode::RawMode;
-pub use reporter::Reporter;
+use reporter::Reporter;
 
-use crate::error::{Context, Result, ensure};
-use crate::host::{Access, Host};
-use crate::machine::{Machine, Parts, Restore};
+use crate::error::{Context, ErrorKind, Result, ensure};
+use crate::host::{Access, HostResources};
+use crate::machine::Machine;
 use crate::seccomp::Seccomp;
-use crate::{plug, snapshot, sys};
+use crate::{device_manager, sys};
 
-const DEFAULT_POLL_MICROS: u16 = 50;
 const MAX_TEMPLATE_LEN: u64 = 1 << 20;
 /// How long the end of the serial output waits for a reader that has stopped reading.
-const READER_PATIENCE: Duration = Duration::from_millis(500);
+const READER_TIMEOUT: Duration = Duration::from_millis(500);
 
+/// What the command line decides for the whole process.
 pub struct Options {
     pub pci: bool,
     pub seccomp: Seccomp,
@@ -66,41 +77,69 @@ impl Exit {
 
     /// Ends the process: by the signal that stopped the VM, or else with the reason's status.
     pub fn end_process(self) -> ! {
-        self.signal.into_iter().for_each(sys::die_by);
+        if let Some(signal) = self.signal {
+            sys::die_by(signal);
+        }
         std::process::exit(self.reason.status().into())
     }
 }
 
+/// The owner of the VM: its configuration, its machine, and whatever job or hold there is.
 pub struct Control {
     handle: Handle,
-    inbox: Receiver<Job>,
+    inbox: Receiver<Command>,
+    job: Option<RunningJob>,
+    /// Commands that wait for the job to end.
+    deferred: VecDeque<Command>,
+    hold: Option<Hold>,
+    /// The VM has been offered to another VMM to run, so this one must leave it alone.
+    handed_over: Option<HandOver>,
+    /// The id that was last given to a job or a hold.
+    last_id: u64,
     options: Options,
-    host: Host,
+    host: HostResources,
     config: Arc<VmConfig>,
     state: VmState,
     machine: Option<Machine>,
+    /// That of the current machine. Events from an earlier one are dropped.
+    reporter: Option<Arc<Reporter>>,
+    unplug_waiters: Vec<Waiter>,
+    /// The serial port's files and thread, which outlast a reboot.
     terminal: Option<Arc<Terminal>>,
+    /// So does the VNC server.
+    vnc: Option<Arc<VncServer>>,
+    /// Of the threads of those two.
+    lasting_probes: Vec<(String, HealthProbe)>,
     raw_mode: Option<RawMode>,
     exit: Option<Exit>,
 }
 
 impl Control {
     /// There is one in a process, since it takes over signals.
-    pub fn new(options: Options, host: Host) -> Result<Self> {
-        let ((jobs, inbox), bell) = (mpsc::channel(), Bell::new()?);
-        sys::handle_signals(bell.clone())?;
+    pub fn new(options: Options, host: HostResources) -> Result<Self> {
+        let ((commands, inbox), wakeup) = (mpsc::channel(), EventNotifier::new()?);
+        sys::handle_signals(wakeup.clone())?;
         let mmds = Arc::new(Mutex::new(Store::new(options.mmds_size_limit)));
-        let handle = Handle(Arc::new(Shared::new(jobs, bell, mmds)));
+        let handle = Handle(Arc::new(Shared::new(commands, wakeup, mmds)));
         let (config, state) = (Arc::default(), VmState::NotStarted);
         Ok(Self {
             handle,
             inbox,
+            job: None,
+            deferred: VecDeque::new(),
+            hold: None,
+            handed_over: None,
+            last_id: 0,
             options,
             host,
             config,
             state,
             machine: None,
+            reporter: None,
+            unplug_waiters: Vec::new(),
             terminal: None,
+            vnc: None,
+            lasting_probes: Vec::new(),
             raw_mode: None,
             exit: None,
         })
@@ -110,7 +149,7 @@ impl Control {
         self.handle.clone()
     }
 
-    pub fn host(&mut self) -> &mut Host {
+    pub fn host(&mut self) -> &mut HostResources {
         &mut self.host
     }
 
@@ -130,24 +169,21 @@ impl Control {
             if let Some(exit) = self.exit.take() {
                 break exit;
             }
-            match self.inbox.try_recv() {
-                Ok(job) => job(&mut self),
-                Err(_) => {
-                    let bell = &self.handle.0.bell;
-                    let _ = rustix::event::poll(&mut [PollFd::new(bell, PollFlags::IN)], None);
-                    bell.take();
-                }
+            match self.next_deferred().or_else(|| self.inbox.try_recv().ok()) {
+                Some(command) => command(&mut self),
+                None => self.wait_for_command(),
             }
         };
+        self.abandon_job();
         if let Err(error) = self.halt() {
             exit = Exit::new(
                 ExitReason::Failure,
                 format_args!("{}, and then: {error}", exit.message),
             );
         }
-        self.terminal
-            .iter()
-            .for_each(|terminal| terminal.drain(READER_PATIENCE));
+        if let Some(terminal) = &self.terminal {
+            terminal.drain(READER_TIMEOUT);
+        }
         let (reason, message) = (exit.reason, exit.message.clone());
         // Closing the VM takes the kernel some 20 ms, so this comes first.
         self.handle.emit(EventKind::Exited {
@@ -156,6 +192,18 @@ impl Control {
             message,
         });
         exit
+    }
+
+    fn wait_for_command(&mut self) {
+        let wakeup = &self.handle.0.wakeup;
+        match &mut self.machine {
+            Some(machine) => machine.wait(wakeup),
+            None => drop(rustix::event::poll(
+                &mut [PollFd::new(wakeup, PollFlags::IN)],
+                None,
+            )),
+        }
+        wakeup.clear();
     }
 
     /// Ends the VM without asking the guest. The first reason given stands.
@@ -170,24 +218,12 @@ impl Control {
         change(&mut config)?;
         config.validate()?;
         self.inline_cpu_config(&mut config)?;
-        let checked = plug::check(&mut self.host, &self.config, &config);
+        let checked = device_manager::check_files(&mut self.host, &self.config, &config);
         if checked.is_ok() {
             self.set_config(config);
         }
         self.host.release_unused(&self.config);
         checked
-    }
-
-    pub fn start(&mut self) -> Result<()> {
-        self.ensure_not_started("it cannot be started again")?;
-        self.launch(
-            self.config.clone(),
-            self.options.pci,
-            None,
-            VmState::Running,
-        )?;
-        self.handle.emit(EventKind::Started);
-        Ok(())
     }
 
     pub fn pause(&mut self, reason: &str) -> Result<()> {
@@ -198,6 +234,9 @@ impl Control {
             self.handle.emit(EventKind::Paused {
                 reason: reason.into(),
             });
+        }
+        if let Some(hold) = &mut self.hold {
+            hold.resume_on_release = false;
         }
         Ok(())
     }
@@ -212,170 +251,12 @@ impl Control {
         Ok(())
     }
 
-    /// Boots the VM afresh; a paused one stays paused. If that fails, the VM ends.
-    pub fn reset(&mut self) -> Result<()> {
-        let pci = self.machine()?.board.pci.is_some();
-        let (halted, plugged) = (self.halt(), self.memory_hotplug_status());
-        self.machine = None;
-        let restarted =
-            halted.and_then(|()| self.launch(self.config.clone(), pci, None, self.state));
-        let restarted = restarted.and_then(|()| {
-            plugged.map_or(Ok(()), |status| {
-                self.request_memory(status.requested_size_mib)
-            })
-        });
-        match &restarted {
-            Ok(()) => self.handle.emit(EventKind::Rebooted),
-            Err(error) => self.end(Exit::new(
-                ExitReason::Failure,
-                format_args!("cannot boot again: {error}"),
-            )),
-        }
-        restarted
-    }
-
-    pub fn create_snapshot(&mut self, request: &SnapshotCreate) -> Result<()> {
-        let machine = self.machine()?;
-        ensure!(
-            self.state == VmState::Paused,
-            "the VM is running; pause it first"
-        );
-        let mut last_told = Instant::now();
-        let mut progress = |done_bytes, total_bytes| {
-            if last_told.elapsed() > Duration::from_millis(250) {
-                last_told = Instant::now();
-                self.handle.emit(EventKind::SnapshotProgress {
-                    done_bytes,
-                    total_bytes,
-                });
-            }
-        };
-        self.handle.0.snapshotting.store(true, Ordering::SeqCst);
-        let created = snapshot::create(machine, &self.config, &self.host, request, &mut progress);
-        self.handle.0.snapshotting.store(false, Ordering::SeqCst);
-        created
-    }
-
-    pub fn load_snapshot(&mut self, request: &SnapshotLoad) -> Result<()> {
-        self.ensure_not_started("a snapshot cannot be loaded")?;
-        let VmConfig {
-            logger,
-            metrics,
-            serial,
-            ..
-        } = VmConfig::clone(&self.config);
-        let own = VmConfig {
-            logger,
-            metrics,
-            serial,
-            ..VmConfig::default()
-        };
-        ensure!(
-            own == *self.config,
-            "a snapshot cannot be loaded once a boot is being configured"
-        );
-        let (saved, pci, restore) = snapshot::load(&self.host, request)?;
-        let config = VmConfig {
-            logger: own.logger,
-            metrics: own.metrics,
-            serial: own.serial,
-            ..saved
-        };
-        let state = if request.resume_vm {
-            VmState::Running
-        } else {
-            VmState::Paused
-        };
-        self.launch(Arc::new(config), pci, Some(restore), state)?;
-        self.handle.emit(EventKind::Started);
-        if !request.resume_vm {
-            self.handle.emit(EventKind::Paused {
-                reason: "restored from a snapshot".into(),
-            });
-        }
-        Ok(())
-    }
-
-    /// Lets one process load snapshot after snapshot.
-    #[cfg(feature = "fuzzing")]
-    pub fn forget_machine(&mut self) {
-        (self.machine, self.config, self.state) = (None, Arc::default(), VmState::NotStarted);
-    }
-
-    fn launch(
-        &mut self,
-        config: Arc<VmConfig>,
-        pci: bool,
-        restore: Option<Restore>,
-        state: VmState,
-    ) -> Result<()> {
-        let (terminal, terminal_thread) = match &self.terminal {
-            Some(terminal) => (terminal.clone(), None),
-            None => self
-                .open_terminal(&config)
-                .map(|(terminal, thread)| (terminal, Some(thread)))?,
-        };
-        let reporter = Arc::new(Reporter::new(self.handle()));
-        let parts = Parts {
-            config: &config,
-            pci,
-            seccomp: self.options.seccomp,
-            host: &mut self.host,
-            terminal: terminal.clone(),
-            mmds: &self.handle.0.mmds,
-            reporter: reporter.clone(),
-        };
-        let launched = Machine::build(parts, restore).and_then(|mut machine| {
-            if state == VmState::Running {
-                machine.resume();
-            }
-            machine.spawn_workers(terminal_thread).map(|()| machine)
-        });
-        let machine = launched.inspect_err(|_| {
-            reporter.take_threads();
-            self.host.release_unused(&self.config);
-        })?;
-        // Polling takes a CPU of its own, or it would hold up the very guest that it waits for.
-        let has_spare_cpu =
-            || std::thread::available_parallelism().is_ok_and(|cpus| cpus.get() >= 2);
-        let default_window = || {
-            if has_spare_cpu() {
-                DEFAULT_POLL_MICROS
-            } else {
-                0
-            }
-        };
-        machine
-            .poll_window
-            .set_micros(config.machine.busy_poll_us.unwrap_or_else(default_window));
-
-        let reads_stdin = config
-            .serial
-            .as_ref()
-            .is_none_or(|serial| serial.serial_out_path.is_none());
-        if reads_stdin && self.terminal.is_none() {
-            self.raw_mode = RawMode::enter();
-        }
-        (self.terminal, self.config) = (Some(terminal), config);
-        lock(&self.handle.0.published).observe(&machine);
-        self.machine = Some(machine);
-        self.set_state(state);
-        Ok(())
-    }
-
-    fn open_terminal(&self, config: &VmConfig) -> Result<(Arc<Terminal>, Thread)> {
-        let serial = config.serial.clone().unwrap_or_default();
-        let (input, output) = match &serial.serial_out_path {
-            Some(path) => (None, self.host.open_output(path)?),
-            None => {
-                let (input, output) = (
-                    io::stdin().as_fd().try_clone_to_owned(),
-                    io::stdout().as_fd().try_clone_to_owned(),
-                );
-                (input.ok().map(File::from), output?.into())
-            }
-        };
-        Ok(Terminal::new(input, output, serial.rate_limiter)?)
+    /// What the screen shows now.
+    pub fn screenshot(&self) -> Result<Frame> {
+        let display = self.machine()?.board.display.as_ref();
+        Ok(display
+            .context_as(ErrorKind::NotFound, "the VM has no display")?
+            .frame())
     }
 
     fn inline_cpu_config(&self, config: &mut VmConfig) -> Result<()> {
@@ -399,8 +280,15 @@ impl Control {
         machine.flush()
     }
 
+    fn next_id(&mut self) -> u64 {
+        self.last_id += 1;
+        self.last_id
+    }
+
     fn machine(&self) -> Result<&Machine> {
-        self.machine.as_ref().context("the VM has not been started")
+        self.machine
+            .as_ref()
+            .context_as(ErrorKind::WrongState, "the VM has not been started")
     }
 
     fn ensure_not_started(&self, consequence: &str) -> Result<()> {
@@ -411,7 +299,7 @@ impl Control {
         };
         ensure!(
             self.state == VmState::NotStarted,
-            "the VM is {state}, so {consequence}"
+            WrongState: "the VM is {state}, so {consequence}"
         );
         Ok(())
     }

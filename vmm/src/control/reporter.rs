@@ -1,18 +1,18 @@
 //! What one machine's threads tell the control thread.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
 
-use devices::lock;
-use devices::platform::{Platform, Report, Thread};
-use spec::{EventKind, ExitReason, OnReset};
+use devices::event::{EventSink, MachineEvent};
+use spec::{EventKind, ExitReason, OnReset, WatchdogAction};
 
 use super::{Control, Exit, Handle};
 
-/// However often the guest repeats itself, at most one ending and one pause wait in the queue.
+/// Passes one machine's events to the control thread.
+///
+/// However often the guest repeats itself, at most one command of each kind waits in the queue.
 pub struct Reporter {
     handle: Handle,
-    threads: Mutex<Vec<Thread>>,
     flags: Arc<Flags>,
 }
 
@@ -20,37 +20,30 @@ pub struct Reporter {
 struct Flags {
     ending: AtomicBool,
     pausing: AtomicBool,
+    watchdog: AtomicBool,
 }
 
 impl Reporter {
     pub(super) fn new(handle: Handle) -> Self {
         Self {
             handle,
-            threads: Mutex::default(),
             flags: Arc::default(),
         }
     }
 
-    /// The threads that devices have asked for.
-    pub fn take_threads(&self) -> Vec<Thread> {
-        std::mem::take(&mut lock(&self.threads))
-    }
-
-    pub fn fail(&self, message: String) {
-        self.end(ExitReason::Failure, message);
-    }
-
-    /// The job is dropped if by then another machine has taken this one's place.
-    fn post(&self, job: impl FnOnce(&mut Control, &Flags) + Send + 'static) {
+    /// Runs `command` once no job is using the machine. It is dropped if by then another machine
+    /// has taken this one's place.
+    fn post(&self, command: impl FnOnce(&mut Control, &Flags) + Send + 'static) {
         let flags = self.flags.clone();
-        self.handle.post(move |control| {
-            if control
-                .machine
-                .as_ref()
-                .is_some_and(|machine| Arc::ptr_eq(&machine.reporter.flags, &flags))
-            {
-                job(control, &flags);
+        let if_current = move |control: &mut Control| {
+            let current = control.reporter.as_ref();
+            if current.is_some_and(|reporter| Arc::ptr_eq(&reporter.flags, &flags)) {
+                command(control, &flags);
             }
+        };
+        self.handle.post(|control| {
+            control.interrupt_live_job();
+            control.after_job(Box::new(if_current));
         });
     }
 
@@ -72,21 +65,27 @@ impl Reporter {
     }
 }
 
-impl Platform for Reporter {
-    fn spawn(&self, thread: Thread) {
-        lock(&self.threads).push(thread);
-    }
-
-    fn report(&self, report: Report) {
-        match report {
-            Report::PowerOff => self.end(ExitReason::PowerOff, "the guest powered off"),
-            Report::Reset => self.end(ExitReason::Reset, "the guest reset itself"),
-            Report::Panic => self.end(ExitReason::Panic, "the guest's kernel panicked"),
-            Report::NothingToBoot => self.end(
+impl EventSink for Reporter {
+    fn report(&self, event: MachineEvent) {
+        match event {
+            MachineEvent::PowerOff => self.end(ExitReason::PowerOff, "the guest powered off"),
+            MachineEvent::Reset => self.end(ExitReason::Reset, "the guest reset itself"),
+            MachineEvent::Panic => self.end(ExitReason::Panic, "the guest's kernel panicked"),
+            MachineEvent::NothingToBoot => self.end(
                 ExitReason::NothingToBoot,
                 "the firmware found no bootable disk",
             ),
-            Report::DiskError {
+            MachineEvent::VcpuFailed(reason) => self.end(ExitReason::Failure, reason),
+            MachineEvent::WatchdogExpired => {
+                if !self.flags.watchdog.swap(true, Ordering::SeqCst) {
+                    self.post(|control, flags| {
+                        flags.watchdog.store(false, Ordering::SeqCst);
+                        control.act_on_watchdog();
+                    });
+                }
+            }
+            MachineEvent::Ejected => self.post(|control, _| control.finish_unplugs()),
+            MachineEvent::DiskError {
                 drive_id,
                 error,
                 pause,
@@ -101,14 +100,33 @@ impl Platform for Reporter {
                     });
                 }
             }
-            Report::DeviceFailed { device, error } => {
+            MachineEvent::DeviceFailed { device, error } => {
                 log::warn!("{device} needs a reset: {error}");
                 self.handle.emit(EventKind::DeviceFailed { device, error });
             }
-            Report::Knock(channel) => {
-                if let Some(listener) = self.handle.0.knock_listener.get() {
+            MachineEvent::GuestConnected(channel) => {
+                if let Some(listener) = self.handle.0.connection_listener.get() {
                     listener(channel);
                 }
+            }
+        }
+    }
+}
+
+impl Control {
+    fn act_on_watchdog(&mut self) {
+        let action = self.config.watchdog.unwrap_or_default().action;
+        log::warn!("the guest's watchdog has expired: {action:?}");
+        self.handle.emit(EventKind::WatchdogExpired { action });
+        match action {
+            // A failure to boot again ends the VM by itself.
+            WatchdogAction::Reset => drop(self.reset()),
+            WatchdogAction::Shutdown => drop(self.press_power_button()),
+            WatchdogAction::PowerOff => {
+                self.end(Exit::new(
+                    ExitReason::ForcedStop,
+                    "the guest's watchdog expired",
+                ));
             }
         }
     }

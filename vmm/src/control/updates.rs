@@ -2,9 +2,8 @@
 
 use std::os::unix::net::UnixStream;
 
-use devices::platform::Channel;
+use devices::event::Channel;
 use devices::virtio::balloon::Balloon;
-use devices::virtio::block::{Block, VhostUserBlock};
 use devices::virtio::console::Console;
 use devices::virtio::mem::Mem;
 use devices::virtio::net::Net;
@@ -13,12 +12,12 @@ use devices::virtio::vsock::Vsock;
 use spec::*;
 
 use super::Control;
-use crate::error::{Context, Result, ensure};
+use crate::device_manager;
+use crate::error::{Context, ErrorKind, Result, ensure};
 use crate::machine::Machine;
-use crate::plug;
 
 /// A bucket that the update leaves out stays as it is.
-fn merge(limit: &mut Option<RateLimiter>, update: Option<RateLimiter>) {
+pub(super) fn merge(limit: &mut Option<RateLimiter>, update: Option<RateLimiter>) {
     if let Some(update) = update {
         let old = limit.unwrap_or_default();
         *limit = Some(RateLimiter {
@@ -30,7 +29,7 @@ fn merge(limit: &mut Option<RateLimiter>, update: Option<RateLimiter>) {
 
 impl Control {
     /// Changes a copy of the configuration, which is kept only if it is valid and `apply` succeeds.
-    fn update<T>(
+    pub(super) fn update<T>(
         &mut self,
         change: impl FnOnce(&mut VmConfig) -> Result<T>,
         apply: impl FnOnce(&Self, &Machine, T) -> Result<()>,
@@ -43,49 +42,6 @@ impl Control {
         Ok(())
     }
 
-    pub fn update_drive(&mut self, update: DriveUpdate) -> Result<()> {
-        let (id, name) = (&update.drive_id, plug::drive_name(&update.drive_id));
-        let change = |config: &mut VmConfig| {
-            let drive = config.drives.iter_mut().find(|drive| drive.drive_id == *id);
-            let drive = drive.context(format_args!("there is no drive {id:?}"))?;
-            merge(&mut drive.rate_limiter, update.rate_limiter);
-            drive.path_on_host = update.path_on_host.clone().or(drive.path_on_host.take());
-            Ok(drive.clone())
-        };
-        self.update(change, |control, machine, drive| {
-            if drive.socket.is_some() {
-                return Ok(machine.devices.with(&name, VhostUserBlock::refresh)??);
-            }
-            if update.path_on_host.is_some() {
-                control
-                    .replace_image(machine, &name, &drive)
-                    .context(&name)?;
-            }
-            if update.rate_limiter.is_some() {
-                machine.devices.with(&name, |block: &mut Block| {
-                    block.set_rate_limit(drive.rate_limiter)
-                })?;
-            }
-            Ok(())
-        })
-    }
-
-    fn replace_image(&self, machine: &Machine, name: &str, drive: &Drive) -> Result<()> {
-        let mut core = machine.devices.get(name)?.transport.core();
-        core.pause();
-        let replaced = core
-            .device::<Block>()
-            .context("it has no image")
-            .and_then(|block| {
-                block.flush()?;
-                Ok(block.replace(plug::open_image(&self.host, drive)?)?)
-            });
-        if self.state == VmState::Running {
-            core.resume();
-        }
-        replaced
-    }
-
     pub fn update_interface(&mut self, update: NetworkInterfaceUpdate) -> Result<()> {
         let id = &update.iface_id;
         let change = |config: &mut VmConfig| {
@@ -93,15 +49,20 @@ impl Control {
                 .network_interfaces
                 .iter_mut()
                 .find(|net| net.iface_id == *id);
-            let net = net.context(format_args!("there is no interface {id:?}"))?;
+            let net = net.context_as(
+                ErrorKind::NotFound,
+                format_args!("there is no interface {id:?}"),
+            )?;
             merge(&mut net.rx_rate_limiter, update.rx_rate_limiter);
             merge(&mut net.tx_rate_limiter, update.tx_rate_limiter);
             Ok((net.rx_rate_limiter, net.tx_rate_limiter))
         };
         self.update(change, |_, machine, (rx, tx)| {
-            machine.devices.with(&plug::net_name(id), |net: &mut Net| {
-                net.set_rate_limits(rx, tx)
-            })
+            machine
+                .devices
+                .with(&device_manager::net_id(id), |net: &mut Net| {
+                    net.set_rate_limits(rx, tx)
+                })
         })
     }
 
@@ -109,14 +70,17 @@ impl Control {
         let id = &update.id;
         let change = |config: &mut VmConfig| {
             let pmem = config.pmem.iter_mut().find(|pmem| pmem.id == *id);
-            let pmem = pmem.context(format_args!("there is no pmem device {id:?}"))?;
+            let pmem = pmem.context_as(
+                ErrorKind::NotFound,
+                format_args!("there is no pmem device {id:?}"),
+            )?;
             merge(&mut pmem.rate_limiter, update.rate_limiter);
             Ok(pmem.rate_limiter)
         };
         self.update(change, |_, machine, limit| {
             machine
                 .devices
-                .with(&plug::pmem_name(id), |pmem: &mut Pmem| {
+                .with(&device_manager::pmem_id(id), |pmem: &mut Pmem| {
                     pmem.set_rate_limit(limit)
                 })
         })
@@ -124,7 +88,10 @@ impl Control {
 
     pub fn update_balloon(&mut self, edit: impl FnOnce(&mut spec::Balloon)) -> Result<()> {
         let change = |config: &mut VmConfig| {
-            let balloon = config.balloon.as_mut().context("the VM has no balloon")?;
+            let balloon = config
+                .balloon
+                .as_mut()
+                .context_as(ErrorKind::NotFound, "the VM has no balloon")?;
             let had_statistics = balloon.stats_polling_interval_s != 0;
             edit(balloon);
             let same = had_statistics == (balloon.stats_polling_interval_s != 0);
@@ -137,14 +104,17 @@ impl Control {
         self.update(change, |_, machine, settings| {
             machine
                 .devices
-                .with(plug::BALLOON, |balloon: &mut Balloon| {
+                .with(device_manager::BALLOON, |balloon: &mut Balloon| {
                     balloon.update(settings)
                 })
         })
     }
 
     pub fn balloon_statistics(&self) -> Result<BalloonStats> {
-        let balloon = self.config.balloon.context("the VM has no balloon")?;
+        let balloon = self
+            .config
+            .balloon
+            .context_as(ErrorKind::NotFound, "the VM has no balloon")?;
         ensure!(
             balloon.stats_polling_interval_s != 0,
             "statistics are off; set stats_polling_interval_s"
@@ -152,20 +122,24 @@ impl Control {
         Ok(self
             .machine()?
             .devices
-            .with(plug::BALLOON, |balloon: &mut Balloon| balloon.statistics())??)
+            .with(device_manager::BALLOON, |balloon: &mut Balloon| {
+                balloon.statistics()
+            })??)
     }
 
     pub fn request_memory(&self, size_mib: u32) -> Result<()> {
         Ok(self
             .machine()?
             .devices
-            .with(plug::MEMORY_HOTPLUG, |mem: &mut Mem| mem.request(size_mib))??)
+            .with(device_manager::MEMORY_HOTPLUG, |mem: &mut Mem| {
+                mem.request(size_mib)
+            })??)
     }
 
     pub fn memory_hotplug_status(&self) -> Result<MemoryHotplugStatus> {
         self.machine()?
             .devices
-            .with(plug::MEMORY_HOTPLUG, |mem: &mut Mem| mem.status())
+            .with(device_manager::MEMORY_HOTPLUG, |mem: &mut Mem| mem.status())
     }
 
     pub fn press_power_button(&self) -> Result<()> {
@@ -181,12 +155,13 @@ impl Control {
     pub(super) fn attach(&self, channel: Channel, stream: UnixStream) -> Result<()> {
         let devices = &self.machine()?.devices;
         match channel {
-            Channel::Vsock(port) => {
-                devices.with(plug::VSOCK, |vsock: &mut Vsock| vsock.connect(port, stream))
-            }
-            Channel::Port(name) => devices.with(plug::CONSOLE, |console: &mut Console| {
-                console.attach(name, stream)
+            Channel::Vsock(port) => devices.with(device_manager::VSOCK, |vsock: &mut Vsock| {
+                vsock.connect(port, stream)
             }),
+            Channel::Port(name) => devices
+                .with(device_manager::CONSOLE, |console: &mut Console| {
+                    console.attach(name, stream)
+                }),
         }
     }
 }

@@ -2,64 +2,98 @@
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use devices::GuestRam;
-use vm_memory::bitmap::Bitmap;
-use vm_memory::{Bytes, GuestMemoryBackend, GuestMemoryRegion, MemoryRegionAddress};
+use devices::dirty::RegionBitmap;
+use vm_memory::{
+    Bytes, GuestMemoryBackend, GuestMemoryRegion, GuestRegionMmap, MemoryRegionAddress,
+};
 
-use crate::memory::{Mapping, PAGE};
+use crate::memory::{Memory, PAGE, pages, shared};
+use crate::progress::Progress;
 
 const CHUNK: usize = 256 << 10;
+/// A sync cannot be cancelled, so none is left more than this many bytes to write.
+const SYNC_INTERVAL: usize = 128 << 20;
 
-/// In a full snapshot a hole means zeroes. In a diff it means unchanged, so zeroes are written.
-pub fn write(
-    ram: &GuestRam,
-    file: &File,
-    diff: bool,
-    progress: &mut dyn FnMut(u64, u64),
-) -> io::Result<()> {
-    let total = ram.iter().map(|region| region.len()).sum();
+/// Gives the file its length. One that has another cannot be this VM's.
+pub fn allocate(memory: &Memory, file: &File) -> io::Result<()> {
+    let total = memory.ram.iter().map(|region| region.len()).sum();
     let found = file.metadata()?.len();
     if found != 0 && found != total {
         return Err(io::Error::other(format!(
             "it has {found} bytes, so a diff of {total} cannot merge with it"
         )));
     }
-    file.set_len(total)?;
+    file.set_len(total)
+}
 
-    let (mut buffer, mut position) = (vec![0; CHUNK], 0);
-    for region in ram.iter() {
-        for start in (0..region.len() as usize).step_by(CHUNK) {
-            let chunk = &mut buffer[..CHUNK.min(region.len() as usize - start)];
-            // Without tracking, any page may have changed.
-            let dirty = |page| {
-                Mapping::bitmap(region)
-                    .as_ref()
-                    .is_none_or(|bitmap| bitmap.dirty_at(start + page * PAGE))
-            };
-            let mut wanted: Vec<_> = (0..chunk.len() / PAGE)
-                .map(|page| !diff || dirty(page))
-                .collect();
-            if wanted.contains(&true) {
-                region
-                    .read_slice(chunk, MemoryRegionAddress(start as u64))
-                    .map_err(io::Error::other)?;
+/// Splits guest addresses by region. Gives each part's region, its offsets there, and the region's
+/// offset in the file.
+pub fn locate(
+    memory: &Memory,
+    addresses: Range<u64>,
+) -> impl Iterator<Item = (&GuestRegionMmap<Option<RegionBitmap>>, Range<usize>, u64)> {
+    let mut next_offset = 0;
+    memory.ram.iter().filter_map(move |region| {
+        let (start, offset) = (region.start_addr().0, next_offset);
+        next_offset += region.len();
+        let within = |address: u64| address.saturating_sub(start).min(region.len()) as usize;
+        let part = within(addresses.start)..within(addresses.end);
+        (!part.is_empty()).then_some((region, part, offset))
+    })
+}
+
+/// Writes the pages at `addresses`. In a full snapshot a hole means zeroes. In a diff it means
+/// unchanged, so zeroes are written.
+pub fn write(
+    memory: &Memory,
+    addresses: Vec<Range<u64>>,
+    file: &File,
+    diff: bool,
+    progress: &Progress,
+) -> io::Result<()> {
+    allocate(memory, file)?;
+    progress.add_total(addresses.iter().map(|range| range.end - range.start).sum());
+    let (mut buffer, mut unsynced) = (vec![0; CHUNK], 0);
+    for (region, part, region_offset) in addresses.into_iter().flat_map(|it| locate(memory, it)) {
+        for range in chunks(part) {
+            let chunk = &mut buffer[..range.len()];
+            match shared::file_of(region) {
+                // Reading a hole through the mapping would fill it with a page.
+                Some(file) => file.read_exact_at(chunk, range.start as u64)?,
+                None => region
+                    .read_slice(chunk, MemoryRegionAddress(range.start as u64))
+                    .map_err(io::Error::other)?,
             }
-            if !diff {
-                wanted = chunk.chunks(PAGE).map(|page| page != [0; PAGE]).collect();
+            let offset = region_offset + range.start as u64;
+            match diff {
+                true => file.write_all_at(chunk, offset)?,
+                false => write_sparse(file, chunk, offset)?,
             }
-            let mut offset = 0;
-            for run in wanted.chunk_by(PartialEq::eq) {
-                let len = run.len() * PAGE;
-                if run[0] {
-                    file.write_all_at(&chunk[offset..][..len], position + offset as u64)?;
-                }
-                offset += len;
+            unsynced += chunk.len();
+            if unsynced >= SYNC_INTERVAL {
+                file.sync_data()?;
+                unsynced = 0;
             }
-            position += chunk.len() as u64;
-            progress(position, total);
+            progress.advance(chunk.len() as u64)?;
         }
     }
     Ok(())
+}
+
+fn chunks(range: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    let end = range.end;
+    range
+        .step_by(CHUNK)
+        .map(move |start| start..end.min(start + CHUNK))
+}
+
+/// Writes the pages of `bytes` that are not all zeroes.
+fn write_sparse(file: &File, bytes: &[u8], offset: u64) -> io::Result<()> {
+    let has_data = bytes.chunks(PAGE).map(|page| page != [0; PAGE]);
+    pages::ranges_of(has_data)
+        .into_iter()
+        .try_for_each(|range| file.write_all_at(&bytes[range.clone()], offset + range.start as u64))
 }

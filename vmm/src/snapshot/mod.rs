@@ -1,103 +1,83 @@
 //! Snapshots: a state file of our own format, and a memory file laid out as Firecracker's is.
 
+mod live;
 mod memory_file;
-mod memory_source;
 mod replace;
-mod state_file;
+mod save;
 
+use std::fs::File;
+use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
 
-use serde::{Deserialize, Serialize};
-use spec::{RestoredHugePages, SnapshotCreate, SnapshotLoad, SnapshotType, VmConfig};
+use spec::{MemoryBackendType, RestoredHugePages, SnapshotLoad, VmConfig};
 
-pub use memory_source::MemorySource;
-use replace::Replacement;
-pub use state_file::{VERSION as SNAPSHOT_VERSION, version as snapshot_version};
+pub use live::LiveSave;
+pub use save::Save;
 
-use crate::error::{Context, Result, ensure};
-use crate::host::{Access, Host};
-use crate::machine::{Machine, MachineState, Restore};
+use crate::error::{Context, Error, Result, ensure};
+use crate::host::{Access, HostResources};
+use crate::machine::Origin;
+use crate::memory::MemorySource;
+use crate::state;
 
-/// The payload of version 1. Changing it, or any state inside it, makes a new version.
-#[derive(Serialize, Deserialize)]
-struct Snapshot {
-    /// As a config file, a format that every later release reads.
-    config: String,
-    pci: bool,
-    machine: MachineState,
-}
-
-/// Saves a paused machine. `progress` hears how many bytes of how many are done.
-pub fn create(
-    machine: &Machine,
-    config: &VmConfig,
-    host: &Host,
-    request: &SnapshotCreate,
-    progress: &mut dyn FnMut(u64, u64),
-) -> Result<()> {
-    let diff = request.snapshot_type == SnapshotType::Diff;
-
-    ensure!(
-        request.snapshot_path != request.mem_file_path,
-        "the state and the memory need a file each"
-    );
-    // Where this process logs is no business of the next.
-    let config = VmConfig {
-        logger: None,
-        metrics: None,
-        ..config.clone()
-    };
-    let state = state_file::encode(&Snapshot {
-        config: serde_json::to_string(&config).context("cannot encode the configuration")?,
-        pci: machine.board.pci.is_some(),
-        machine: machine.save()?,
-    })?;
-    machine.memory.collect_dirty_pages()?;
-
-    let cannot_write = |path| format!("cannot write {path:?}");
-    replace::recover(&request.mem_file_path, &request.snapshot_path)?;
-    let memory = Replacement::begin(host, &request.mem_file_path, diff)?;
-    memory_file::write(&machine.memory.ram, &memory.file, diff, progress)
-        .context(cannot_write(&request.mem_file_path))?;
-    let description = Replacement::begin(host, &request.snapshot_path, false)?;
-    description
-        .file
-        .write_all_at(&state, 0)
-        .context(cannot_write(&request.snapshot_path))?;
-    replace::commit(memory, description)?;
-    machine.memory.forget_dirty_pages();
-    Ok(())
-}
-
-/// Returns the saved configuration with the request's overrides, whether it uses PCI, and the rest.
-pub fn load(host: &Host, request: &SnapshotLoad) -> Result<(VmConfig, bool, Restore)> {
+/// Returns the saved configuration with the request's overrides, and the rest of the snapshot.
+pub fn load(host: &HostResources, request: &SnapshotLoad) -> Result<(VmConfig, Origin)> {
     let path = &request.snapshot_path;
-    let snapshot: Snapshot =
-        state_file::decode(&host.open(path, Access::Read)?).context(format_args!("{path:?}"))?;
-    let mut config: VmConfig =
-        spec::parse(snapshot.config.as_bytes()).context("the saved configuration")?;
+    let file = host.open(path, Access::Read)?;
+    let (mut config, state) = state::read(ReadAt(&file, 0)).context(format_args!("{path:?}"))?;
     apply_overrides(&mut config, request)?;
     config.validate()?;
-    ensure!(
-        snapshot.machine.layout.suits(&config),
-        "the snapshot is damaged: its memory is not laid out as its configuration says"
-    );
-    let memory = MemorySource::open(host, request)?;
+    let (memory, advance_clock) = (open_memory(host, request)?, request.clock_realtime);
     Ok((
         config,
-        snapshot.pci,
-        Restore {
-            state: snapshot.machine,
+        Origin::Restore {
+            state,
             memory,
-            advance_clock: request.clock_realtime,
+            advance_clock,
         },
     ))
+}
+
+/// Reads from an offset of its own. A lent descriptor shares its position with the lender, and with
+/// every other clone that was given it.
+struct ReadAt<'a>(&'a File, u64);
+
+impl Read for ReadAt<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0
+            .read_at(buffer, self.1)
+            .inspect(|len| self.1 += *len as u64)
+    }
+}
+
+fn open_memory(host: &HostResources, request: &SnapshotLoad) -> Result<MemorySource> {
+    let (kind, path) = match (&request.mem_file_path, &request.mem_backend) {
+        (Some(path), None) => (MemoryBackendType::File, path),
+        (None, Some(backend)) => (backend.backend_type, &backend.backend_path),
+        _ => {
+            return Err(Error::new(
+                "give exactly one of mem_backend and mem_file_path",
+            ));
+        }
+    };
+    let path = match kind {
+        MemoryBackendType::File => &replace::matching_memory(path, &request.snapshot_path),
+        MemoryBackendType::Uffd => path,
+    };
+    MemorySource::open(host, kind, path)
 }
 
 fn apply_overrides(config: &mut VmConfig, request: &SnapshotLoad) -> Result<()> {
     config.machine.track_dirty_pages = request.track_dirty_pages || request.enable_diff_snapshots;
     if let RestoredHugePages::Changed(huge_pages) = request.huge_pages {
         config.machine.huge_pages = huge_pages;
+    }
+    config.machine.shared_memory = (request.shared_memory).unwrap_or(config.machine.shared_memory);
+    for change in &request.filesystem_overrides {
+        let mut filesystems = config.filesystems.iter_mut();
+        let found = filesystems.find(|fs| fs.fs_id == change.fs_id);
+        let missing = format_args!("the snapshot has no file system {:?}", change.fs_id);
+        found.context(missing)?.socket.clone_from(&change.socket);
     }
     for change in &request.network_overrides {
         let interface = config
@@ -121,8 +101,18 @@ fn apply_overrides(config: &mut VmConfig, request: &SnapshotLoad) -> Result<()> 
         ))?;
         drive.path_on_host = Some(change.path_on_host.clone());
         drive.format = change.format.unwrap_or(drive.format);
+        drive.direct = change.direct.unwrap_or(drive.direct);
+        // An overlay is the restored VM's own, whoever shares the image under it.
+        drive.shareable &= drive.format == spec::DiskFormat::Raw;
         if let Some(backing) = &change.backing {
             drive.backing.clone_from(backing);
+            // When the saved image moves down under an overlay, its data file goes with it.
+            if backing
+                .iter()
+                .any(|image| image.data_file == drive.data_file)
+            {
+                drive.data_file = None;
+            }
         }
     }
     if let Some(change) = &request.vsock_override {
@@ -132,6 +122,18 @@ fn apply_overrides(config: &mut VmConfig, request: &SnapshotLoad) -> Result<()> 
             .context("the snapshot has no vsock device")?
             .uds_path
             .clone_from(&change.uds_path);
+    }
+    if let Some(change) = &request.vnc_override {
+        let display = config
+            .display
+            .as_mut()
+            .context("the snapshot has no display")?;
+        display.vnc_socket.clone_from(&change.path);
+    }
+    if let Some(change) = &request.uefi_vars_override {
+        let uefi = (config.boot_source.as_mut()).and_then(|source| source.uefi.as_mut());
+        let uefi = uefi.context("the snapshot has no UEFI firmware")?;
+        uefi.vars_path.clone_from(&change.path);
     }
     if let Some(change) = &request.console_override {
         let console = config
@@ -148,30 +150,4 @@ fn apply_overrides(config: &mut VmConfig, request: &SnapshotLoad) -> Result<()> 
         console.clone_from(change);
     }
     Ok(())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// It has every kind of device. Running it would need the processor that it was saved on.
-    #[test]
-    fn a_state_file_of_version_1_opens_whole() {
-        let path = concat!(
-            env!("CARGO_MANIFEST_DIR"),
-            "/../tests/fixtures/version-1.state"
-        );
-        let snapshot: Snapshot = state_file::decode(&std::fs::File::open(path).unwrap()).unwrap();
-        assert!(state_file::encode(&snapshot).unwrap() == std::fs::read(path).unwrap());
-        let config: VmConfig = spec::parse(snapshot.config.as_bytes()).unwrap();
-        config.validate().unwrap();
-        assert!(snapshot.machine.layout.suits(&config));
-        assert_eq!(
-            (
-                config.machine.vcpu_count,
-                config.drives[0].drive_id.as_str()
-            ),
-            (1, "disk")
-        );
-    }
 }

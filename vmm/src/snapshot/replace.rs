@@ -11,7 +11,11 @@ use rustix::fs::SeekFrom;
 use rustix::io::Errno;
 
 use crate::error::{Context, Result, ensure};
-use crate::host::{Access, Host};
+use crate::host::{Access, HostResources};
+use crate::progress::Progress;
+
+/// The most that is copied between two chances to cancel.
+const MAX_COPY_LEN: u64 = 64 << 20;
 
 fn draft_of(path: &str) -> String {
     format!("{path}.partial")
@@ -21,16 +25,21 @@ fn previous_of(path: &str) -> String {
     format!("{path}.previous")
 }
 
+/// A file that is being written. Unless it is committed, dropping it gives its space back.
 pub struct Replacement {
     pub file: File,
-    target: String,
+    pub target: String,
     /// Otherwise the target itself is written.
     is_draft: bool,
+    /// The target is written in place, and held nothing before.
+    truncate_on_drop: bool,
+    /// The file whose contents a draft has to start with.
+    old: Option<File>,
 }
 
 impl Replacement {
-    /// The new file starts out empty, or with `keep` as a copy of the old.
-    pub fn begin(host: &Host, target: &str, keep: bool) -> Result<Self> {
+    /// The new file starts out empty, or with `keep` as the old, after `copy_old_contents`.
+    pub fn begin(host: &HostResources, target: &str, keep: bool) -> Result<Self> {
         let old = match fs::metadata(target) {
             _ if host.is_lent(target) => Some(host.open(target, Access::ReadWrite)?.metadata()?),
             Err(error) if error.kind() == ErrorKind::NotFound => None,
@@ -48,6 +57,8 @@ impl Replacement {
                 file: host.open(target, Access::ReadWrite)?,
                 target: target.into(),
                 is_draft: false,
+                truncate_on_drop: is_empty,
+                old: None,
             });
         }
 
@@ -60,23 +71,29 @@ impl Replacement {
             .mode(0o600)
             .open(&draft);
         let file = file.context(format_args!("cannot create {draft:?}"))?;
-        let replacement = Self {
+        let mut replacement = Self {
             file,
             target: target.into(),
             is_draft: true,
+            truncate_on_drop: false,
+            old: None,
         };
         if let Some(old) = old {
             replacement.file.set_permissions(old.permissions())?;
             if keep {
-                copy_sparse(
-                    &host.open(target, Access::Read)?,
-                    &replacement.file,
-                    old.len(),
-                )
-                .context(format_args!("cannot copy {target:?}"))?;
+                replacement.old = Some(host.open(target, Access::Read)?);
             }
         }
         Ok(replacement)
+    }
+
+    /// This is apart from `begin`, since it can take long.
+    pub fn copy_old_contents(&self, progress: &Progress) -> Result<()> {
+        let Some(old) = &self.old else {
+            return Ok(());
+        };
+        copy_sparse(old, &self.file, progress)
+            .context(format_args!("cannot copy {:?}", self.target))
     }
 
     fn take_its_place(&self) -> io::Result<()> {
@@ -92,17 +109,20 @@ impl Drop for Replacement {
     fn drop(&mut self) {
         if self.is_draft {
             let _ = fs::remove_file(draft_of(&self.target));
+        } else if self.truncate_on_drop {
+            let _ = self.file.set_len(0);
         }
     }
 }
 
 /// Two files cannot be renamed at once. So the old memory stays, under another name, for as long as
 /// the new state is still a draft.
-pub fn commit(memory: Replacement, state: Replacement) -> Result<()> {
+pub fn commit(mut memory: Replacement, mut state: Replacement) -> Result<()> {
     for Replacement { file, target, .. } in [&memory, &state] {
         file.sync_all()
             .context(format_args!("cannot write {target:?}"))?;
     }
+    (memory.truncate_on_drop, state.truncate_on_drop) = (false, false);
     if memory.is_draft && Path::new(&memory.target).exists() {
         fs::rename(&memory.target, previous_of(&memory.target))
             .context(format_args!("cannot replace {:?}", memory.target))?;
@@ -136,8 +156,8 @@ pub fn recover(memory: &str, state: &str) -> Result<()> {
     Ok(())
 }
 
-fn copy_sparse(from: &File, to: &File, len: u64) -> io::Result<()> {
-    to.set_len(len)?;
+fn copy_sparse(from: &File, to: &File, progress: &Progress) -> io::Result<()> {
+    to.set_len(from.metadata()?.len())?;
     let (mut position, mut buffer) = (0, vec![0; 256 << 10]);
     loop {
         position = match rustix::fs::seek(from, SeekFrom::Data(position)) {
@@ -146,7 +166,9 @@ fn copy_sparse(from: &File, to: &File, len: u64) -> io::Result<()> {
         };
         let end = rustix::fs::seek(from, SeekFrom::Hole(position))?;
         while position < end {
-            let (mut source, mut sink, left) = (position, position, (end - position) as usize);
+            progress.check_cancelled()?;
+            let (mut source, mut sink) = (position, position);
+            let left = (end - position).min(MAX_COPY_LEN) as usize;
             // This shares the blocks where the file system can.
             position += match rustix::fs::copy_file_range(
                 from,

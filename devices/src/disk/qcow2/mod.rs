@@ -8,40 +8,39 @@
 //! 3. Only then are the clusters that the old entries pointed to released.
 
 mod compressed;
-mod header;
+mod grow;
+mod layout;
 mod refcounts;
 mod store;
+mod wait;
 
 use std::collections::BTreeMap;
 use std::io;
+use std::mem::offset_of;
 use std::ops::Range;
-use std::sync::{Arc, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
-use compressed::Decompressor;
-use header::{AUTOCLEAR_FIELD, Header};
-use refcounts::Refcounts;
-use store::Store;
+use qcow2::{Header, autoclear, corrupt};
 
+use self::compressed::Decompressor;
+use self::layout::Layout;
+use self::refcounts::Refcounts;
+use self::store::{OFFSET_MASK, Store};
+use self::wait::Wait;
 use super::{Disk, HostFile, SECTOR, fill_with_zeroes};
 use crate::Buffers;
 
-const OFFSET_MASK: u64 = 0x00ff_ffff_ffff_fe00;
 const READS_ZERO: u64 = 1;
 const COMPRESSED: u64 = 1 << 62;
-/// The refcount is exactly one.
-const EXCLUSIVE: u64 = 1 << 63;
+/// The refcount is exactly one, so the cluster can be written in place. QEMU calls this "copied".
+const COPIED: u64 = 1 << 63;
 
-/// With this many entries or freed bytes waiting, a commit happens unasked.
+/// With this many entries or freed bytes waiting, they are committed without a flush from the guest.
 const PENDING_LIMIT: usize = 8192;
-const ORPHANED_LIMIT: u64 = 32 << 20;
+const UNRELEASED_LIMIT: u64 = 32 << 20;
 
-fn corrupt(what: &str) -> io::Error {
-    io::Error::new(
-        io::ErrorKind::InvalidData,
-        format!("the image is corrupt: {what}"),
-    )
-}
-
+/// What an L2 entry says of one cluster of the disk. The offsets are in the host's file.
 enum Cluster {
     Unallocated,
     /// It may have space set aside all the same.
@@ -50,18 +49,23 @@ enum Cluster {
     Compressed(Range<u64>),
 }
 
+/// The parts of an image that writes change.
 struct Metadata {
+    l1_table: Range<u64>,
     /// L1 and L2 entries that are not in the file yet, by their offset there.
     pending: BTreeMap<u64, u64>,
     /// Clusters to release once `pending` is durable.
-    orphans: Vec<u64>,
+    to_release: Vec<u64>,
     refcounts: Refcounts,
     /// The header still claims features, such as bitmaps, that a write would leave stale.
     must_autoclear: bool,
 }
 
+/// An open qcow2 image.
 pub struct Qcow2 {
-    header: Header,
+    layout: Layout,
+    size: AtomicU64,
+    growing: Mutex<()>,
     store: Store,
     data_file: Option<HostFile>,
     backing: Option<Arc<dyn Disk>>,
@@ -77,11 +81,11 @@ impl Qcow2 {
         backing: Option<Arc<dyn Disk>>,
         writable: bool,
     ) -> io::Result<Self> {
-        let header = Header::read(&file, writable)?;
+        let layout = Layout::read(&file, writable)?;
         let mismatch = match (
-            &header.backing_name,
+            &layout.backing_name,
             &backing,
-            header.has_data_file,
+            layout.has_data_file,
             &data_file,
         ) {
             (Some(name), None, ..) => Some(format!(
@@ -98,14 +102,17 @@ impl Qcow2 {
             return Err(io::Error::other(mismatch));
         }
         let metadata = RwLock::new(Metadata {
+            l1_table: layout.l1_table.clone(),
             pending: BTreeMap::new(),
-            orphans: Vec::new(),
-            refcounts: Refcounts::new(&header),
-            must_autoclear: writable && header.has_autoclear_features,
+            to_release: Vec::new(),
+            refcounts: Refcounts::new(&layout),
+            must_autoclear: writable && layout.has_stale_features,
         });
         let (store, decompressor) = (Store::new(file), Decompressor::default());
         Ok(Self {
-            header,
+            size: layout.size.into(),
+            growing: Mutex::default(),
+            layout,
             store,
             data_file,
             backing,
@@ -114,25 +121,28 @@ impl Qcow2 {
         })
     }
 
-    fn shared(&self) -> RwLockReadGuard<'_, Metadata> {
+    fn read_lock(&self) -> RwLockReadGuard<'_, Metadata> {
         self.metadata.read().expect("a panic ends the process")
     }
 
     /// The metadata, ready to be changed.
-    fn exclusive(&self) -> io::Result<RwLockWriteGuard<'_, Metadata>> {
+    fn write_lock(&self) -> io::Result<RwLockWriteGuard<'_, Metadata>> {
         let mut metadata = self.metadata.write().expect("a panic ends the process");
-        let orphaned = metadata.orphans.len() as u64 * self.header.cluster_len;
-        if metadata.pending.len() >= PENDING_LIMIT || orphaned >= ORPHANED_LIMIT {
+        let unreleased = metadata.to_release.len() as u64 * self.layout.cluster_len;
+        if metadata.pending.len() >= PENDING_LIMIT || unreleased >= UNRELEASED_LIMIT {
             self.commit(&mut metadata)?;
         }
         Ok(metadata)
     }
 
     fn autoclear(&self) -> io::Result<()> {
-        if self.shared().must_autoclear {
-            let mut metadata = self.exclusive()?;
-            self.store.set_word(AUTOCLEAR_FIELD, 0)?;
-            self.store.file.flush()?;
+        if self.read_lock().must_autoclear {
+            let mut metadata = self.write_lock()?;
+            let kept = self.raw_data_file().map_or(0, |_| autoclear::DATA_FILE_RAW);
+            self.store.set_header_fields(
+                offset_of!(Header, autoclear_features),
+                &[&kept.to_be_bytes()],
+            )?;
             metadata.must_autoclear = false;
         }
         Ok(())
@@ -142,49 +152,59 @@ impl Qcow2 {
         self.data_file.as_ref().unwrap_or(&self.store.file)
     }
 
+    /// The data file, if it has to stay a raw image. Zeroes must then be written to it, since its
+    /// other readers do not see the flags in our tables.
+    fn raw_data_file(&self) -> Option<&HostFile> {
+        self.data_file
+            .as_ref()
+            .filter(|_| self.layout.has_raw_data_file)
+    }
+
     /// Splits a range at cluster boundaries.
     fn pieces(&self, offset: u64, len: u64) -> impl Iterator<Item = Range<u64>> {
-        let (cluster_len, end) = (self.header.cluster_len, offset + len);
+        let (cluster_len, end) = (self.layout.cluster_len, offset + len);
         let starts = (offset - offset % cluster_len..end).step_by(cluster_len as usize);
         starts.map(move |start| start.max(offset)..end.min(start + cluster_len))
     }
 
-    fn entry(&self, metadata: &Metadata, slot: u64) -> io::Result<u64> {
+    fn entry(&self, metadata: &Metadata, slot: u64, wait: Wait) -> io::Result<u64> {
         metadata
             .pending
             .get(&slot)
-            .map_or_else(|| self.store.word(slot), |entry| Ok(*entry))
+            .map_or_else(|| self.store.read_word(slot, wait), |entry| Ok(*entry))
     }
 
-    fn l1_slot(&self, offset: u64) -> u64 {
-        self.header.l1_offset + offset / self.header.l2_span() * 8
+    fn l1_slot(&self, metadata: &Metadata, offset: u64) -> u64 {
+        metadata.l1_table.start + offset / self.layout.l2_span() * 8
     }
 
-    fn l2_slot(&self, metadata: &Metadata, offset: u64) -> io::Result<Option<u64>> {
-        let index = offset % self.header.l2_span() / self.header.cluster_len;
-        match self.entry(metadata, self.l1_slot(offset))? & OFFSET_MASK {
+    fn l2_slot(&self, metadata: &Metadata, offset: u64, wait: Wait) -> io::Result<Option<u64>> {
+        let index = offset % self.layout.l2_span() / self.layout.cluster_len;
+        match self.entry(metadata, self.l1_slot(metadata, offset), wait)? & OFFSET_MASK {
             0 => Ok(None),
-            table => Ok(Some(self.checked(metadata, table)? + index * 8)),
+            table => Ok(Some(self.check_cluster(metadata, table)? + index * 8)),
         }
     }
 
-    /// A damaged entry must not lead a write onto the tables that everything hangs from.
-    fn checked(&self, metadata: &Metadata, cluster: u64) -> io::Result<u64> {
-        let l1 = self.header.l1_offset..self.header.l1_offset + self.header.l1_len;
-        let vital = cluster == 0 || l1.contains(&cluster) || metadata.refcounts.is_table(cluster);
-        if vital || !cluster.is_multiple_of(self.header.cluster_len) {
+    /// Refuses an offset in the header, the L1 table or the refcount table. Otherwise one damaged
+    /// entry could let a write destroy the whole image.
+    fn check_cluster(&self, metadata: &Metadata, cluster: u64) -> io::Result<u64> {
+        let is_metadata = cluster == 0
+            || metadata.l1_table.contains(&cluster)
+            || metadata.refcounts.is_table(cluster);
+        if is_metadata || !cluster.is_multiple_of(self.layout.cluster_len) {
             return Err(corrupt("a table entry points where no cluster can be"));
         }
         Ok(cluster)
     }
 
-    fn lookup(&self, metadata: &Metadata, offset: u64) -> io::Result<Cluster> {
-        let Some(slot) = self.l2_slot(metadata, offset)? else {
+    fn lookup(&self, metadata: &Metadata, offset: u64, wait: Wait) -> io::Result<Cluster> {
+        let Some(slot) = self.l2_slot(metadata, offset, wait)? else {
             return Ok(Cluster::Unallocated);
         };
-        let entry = self.entry(metadata, slot)?;
+        let entry = self.entry(metadata, slot, wait)?;
         if entry & COMPRESSED != 0 {
-            let offset_bits = 70 - self.header.cluster_len.ilog2();
+            let offset_bits = 70 - self.layout.cluster_len.ilog2();
             let start = entry & ((1 << offset_bits) - 1);
             let sectors = ((entry & (COMPRESSED - 1)) >> offset_bits) + 1;
             return Ok(Cluster::Compressed(
@@ -194,10 +214,10 @@ impl Qcow2 {
         let cluster = match entry & OFFSET_MASK {
             // In a data file, every cluster is where the guest sees it.
             _ if self.data_file.is_some() => {
-                (entry & EXCLUSIVE != 0).then(|| offset - offset % self.header.cluster_len)
+                (entry & COPIED != 0).then(|| offset - offset % self.layout.cluster_len)
             }
             0 => None,
-            cluster => Some(self.checked(metadata, cluster)?),
+            cluster => Some(self.check_cluster(metadata, cluster)?),
         };
         Ok(match cluster {
             _ if entry & READS_ZERO != 0 => Cluster::Zero(cluster),
@@ -206,17 +226,39 @@ impl Qcow2 {
         })
     }
 
+    fn read_pieces(
+        &self,
+        metadata: &Metadata,
+        offset: u64,
+        target: &Buffers<'_>,
+        wait: Wait,
+    ) -> io::Result<()> {
+        self.pieces(offset, target.len() as u64)
+            .try_for_each(|piece| {
+                let part =
+                    target.slice((piece.start - offset) as usize..(piece.end - offset) as usize);
+                self.read_piece(metadata, piece.start, &part, wait)
+            })
+    }
+
     /// `target` stays within one cluster.
-    fn read_piece(&self, metadata: &Metadata, offset: u64, target: &Buffers<'_>) -> io::Result<()> {
-        let within = offset % self.header.cluster_len;
-        match (self.lookup(metadata, offset)?, &self.backing) {
-            (Cluster::Data(cluster), _) => self.data().read(cluster + within, target),
+    fn read_piece(
+        &self,
+        metadata: &Metadata,
+        offset: u64,
+        target: &Buffers<'_>,
+        wait: Wait,
+    ) -> io::Result<()> {
+        let within = offset % self.layout.cluster_len;
+        match (self.lookup(metadata, offset, wait)?, &self.backing) {
+            (Cluster::Data(cluster), _) => wait.read(self.data(), cluster + within, target),
             (Cluster::Compressed(stored), _) => self.decompressor.read(
                 &self.store.file,
-                &self.header,
+                &self.layout,
                 stored,
                 within as usize,
                 target,
+                wait,
             ),
             (Cluster::Unallocated, Some(backing)) => {
                 // An overlay may be larger than its base.
@@ -228,7 +270,7 @@ impl Qcow2 {
                 if backed == 0 {
                     Ok(())
                 } else {
-                    backing.read(offset, &target.slice(0..backed))
+                    wait.read(&**backing, offset, &target.slice(0..backed))
                 }
             }
             (Cluster::Unallocated | Cluster::Zero(_), _) => {
@@ -240,15 +282,15 @@ impl Qcow2 {
 
     /// `source` stays within one cluster.
     fn write_piece(&self, offset: u64, source: &Buffers<'_>) -> io::Result<()> {
-        let within = offset % self.header.cluster_len;
-        let metadata = self.shared();
-        if let Cluster::Data(cluster) = self.lookup(&metadata, offset)? {
+        let within = offset % self.layout.cluster_len;
+        let metadata = self.read_lock();
+        if let Cluster::Data(cluster) = self.lookup(&metadata, offset, Wait::Yes)? {
             return self.data().write(cluster + within, source);
         }
         drop(metadata);
 
-        let metadata = &mut *self.exclusive()?;
-        let old = self.lookup(metadata, offset)?;
+        let metadata = &mut *self.write_lock()?;
+        let old = self.lookup(metadata, offset, Wait::Yes)?;
         let slot = self.ensure_l2_slot(metadata, offset)?;
         let (cluster, is_new) = match old {
             // Another queue got here first.
@@ -257,55 +299,64 @@ impl Qcow2 {
             _ if self.data_file.is_some() => (offset - within, false),
             _ => (self.find_free(metadata)?, true),
         };
-        if source.len() as u64 == self.header.cluster_len {
+        if source.len() as u64 == self.layout.cluster_len {
             self.data().write(cluster, source)?;
         } else {
-            let mut whole = vec![0; self.header.cluster_len as usize];
-            self.read_piece(metadata, offset - within, &whole.as_mut_slice().into())?;
+            let mut whole = vec![0; self.layout.cluster_len as usize];
+            self.read_piece(
+                metadata,
+                offset - within,
+                &whole.as_mut_slice().into(),
+                Wait::Yes,
+            )?;
             source.read(0, &mut whole[within as usize..]);
+            if let Some(file) = self.raw_data_file() {
+                // The last cluster may reach past the disk's end, and the file must not.
+                let end = self.size().max(file.size()) - cluster;
+                whole.truncate(end as usize);
+            }
             self.data().write(cluster, &whole.as_mut_slice().into())?;
         }
         if is_new {
             metadata.refcounts.claim(&self.store, cluster)?;
-            self.orphan(metadata, old)?;
+            self.release_later(metadata, old)?;
         }
-        metadata.pending.insert(slot, cluster | EXCLUSIVE);
+        metadata.pending.insert(slot, cluster | COPIED);
         Ok(())
     }
 
     fn find_free(&self, metadata: &mut Metadata) -> io::Result<u64> {
         let cluster = metadata.refcounts.find_free(&self.store)?;
-        self.checked(metadata, cluster)
+        self.check_cluster(metadata, cluster)
     }
 
     fn ensure_l2_slot(&self, metadata: &mut Metadata, offset: u64) -> io::Result<u64> {
         loop {
-            if let Some(slot) = self.l2_slot(metadata, offset)? {
+            if let Some(slot) = self.l2_slot(metadata, offset, Wait::Yes)? {
                 return Ok(slot);
             }
             let table = self.find_free(metadata)?;
-            self.store.clear(table, self.header.cluster_len)?;
+            self.store.clear(table, self.layout.cluster_len)?;
             metadata.refcounts.claim(&self.store, table)?;
-            metadata
-                .pending
-                .insert(self.l1_slot(offset), table | EXCLUSIVE);
+            let slot = self.l1_slot(metadata, offset);
+            metadata.pending.insert(slot, table | COPIED);
         }
     }
 
-    /// Lets go of the space of a cluster whose entry is being replaced.
-    fn orphan(&self, metadata: &mut Metadata, old: Cluster) -> io::Result<()> {
-        let cluster_len = self.header.cluster_len;
+    /// Queues the space of a cluster whose entry is being replaced, to be freed after the commit.
+    fn release_later(&self, metadata: &mut Metadata, old: Cluster) -> io::Result<()> {
+        let cluster_len = self.layout.cluster_len;
         match (old, &self.data_file) {
             (Cluster::Data(cluster) | Cluster::Zero(Some(cluster)), Some(file)) => {
                 file.discard(cluster, cluster_len)?;
             }
             (Cluster::Data(cluster) | Cluster::Zero(Some(cluster)), None) => {
-                metadata.orphans.push(cluster)
+                metadata.to_release.push(cluster)
             }
             (Cluster::Compressed(stored), _) => {
                 let pieces = self.pieces(stored.start, stored.end - stored.start);
                 metadata
-                    .orphans
+                    .to_release
                     .extend(pieces.map(|piece| piece.start - piece.start % cluster_len));
             }
             (Cluster::Unallocated | Cluster::Zero(None), _) => {}
@@ -315,24 +366,23 @@ impl Qcow2 {
 
     /// Frees the cluster that `piece` fills, so that it reads zero, and says whether it could.
     fn drop_cluster(&self, piece: &Range<u64>, hide_backing: bool) -> io::Result<bool> {
-        let Header {
+        let Layout {
             cluster_len,
-            size,
             has_zero_flag,
             ..
-        } = self.header;
+        } = self.layout;
         let whole = piece.start.is_multiple_of(cluster_len)
-            && piece.end == size.min(piece.start + cluster_len);
+            && (piece.end == piece.start + cluster_len || piece.end == self.size());
         if !whole || (self.backing.is_some() && !has_zero_flag) {
             return Ok(false);
         }
-        let metadata = &mut *self.exclusive()?;
-        match self.lookup(metadata, piece.start)? {
+        let metadata = &mut *self.write_lock()?;
+        match self.lookup(metadata, piece.start, Wait::Yes)? {
             Cluster::Zero(None) => {}
             Cluster::Unallocated if self.backing.is_none() || !hide_backing => {}
             old => {
                 let slot = self.ensure_l2_slot(metadata, piece.start)?;
-                self.orphan(metadata, old)?;
+                self.release_later(metadata, old)?;
                 metadata.pending.insert(
                     slot,
                     if self.backing.is_some() {
@@ -363,8 +413,8 @@ impl Qcow2 {
             self.store.file.flush()?;
             metadata.pending.clear();
         }
-        while let Some(cluster) = metadata.orphans.pop() {
-            let cluster = self.checked(metadata, cluster)?;
+        while let Some(cluster) = metadata.to_release.pop() {
+            let cluster = self.check_cluster(metadata, cluster)?;
             metadata.refcounts.release(&self.store, cluster)?;
         }
         Ok(())
@@ -373,17 +423,16 @@ impl Qcow2 {
 
 impl Disk for Qcow2 {
     fn size(&self) -> u64 {
-        self.header.size
+        self.size.load(Ordering::Acquire)
     }
 
     fn read(&self, offset: u64, target: &Buffers<'_>) -> io::Result<()> {
-        let metadata = self.shared();
-        self.pieces(offset, target.len() as u64)
-            .try_for_each(|piece| {
-                let part =
-                    target.slice((piece.start - offset) as usize..(piece.end - offset) as usize);
-                self.read_piece(&metadata, piece.start, &part)
-            })
+        self.read_pieces(&self.read_lock(), offset, target, Wait::Yes)
+    }
+
+    fn read_cached(&self, offset: u64, target: &Buffers<'_>) -> bool {
+        let metadata = self.metadata.try_read();
+        metadata.is_ok_and(|it| self.read_pieces(&it, offset, target, Wait::No).is_ok())
     }
 
     fn write(&self, offset: u64, source: &Buffers<'_>) -> io::Result<()> {
@@ -398,20 +447,39 @@ impl Disk for Qcow2 {
 
     fn flush(&self) -> io::Result<()> {
         // With no entry waiting, other requests need not wait for the host's disk.
-        if self.shared().pending.is_empty() {
+        if self.read_lock().pending.is_empty() {
             return self.sync();
         }
-        self.commit(&mut *self.exclusive()?)
+        self.commit(&mut *self.write_lock()?)
+    }
+
+    fn grow(&self, size: Option<u64>) -> io::Result<u64> {
+        if let Some(size) = size {
+            self.grow_to(size)?;
+        }
+        Ok(self.size())
+    }
+
+    fn files(&self) -> Vec<&HostFile> {
+        let below = self.backing.iter().flat_map(|backing| backing.files());
+        let own = [&self.store.file].into_iter().chain(&self.data_file);
+        own.chain(below).collect()
     }
 
     fn discard(&self, offset: u64, len: u64) -> io::Result<()> {
         self.autoclear()?;
+        if let Some(file) = self.raw_data_file() {
+            return file.discard(offset, len);
+        }
         self.pieces(offset, len)
             .try_for_each(|piece| self.drop_cluster(&piece, false).map(drop))
     }
 
-    fn write_zeroes(&self, offset: u64, len: u64, _may_free: bool) -> io::Result<()> {
+    fn write_zeroes(&self, offset: u64, len: u64, may_free: bool) -> io::Result<()> {
         self.autoclear()?;
+        if let Some(file) = self.raw_data_file() {
+            return file.write_zeroes(offset, len, may_free);
+        }
         self.pieces(offset, len)
             .try_for_each(|piece| match self.drop_cluster(&piece, true)? {
                 true => Ok(()),

@@ -1,13 +1,15 @@
 //! Which clusters of the image file are in use.
 
 use std::io;
+use std::mem::offset_of;
 
-use super::header::{Header, REFCOUNT_TABLE_FIELDS};
-use super::store::Store;
-use super::{OFFSET_MASK, corrupt};
+use qcow2::{Header, MAX_REFCOUNT_TABLE_LEN, corrupt};
+
+use super::layout::Layout;
+use super::store::{OFFSET_MASK, Store};
 use crate::disk::Disk;
 
-/// Clusters are named by their offset in the file.
+/// The allocator of an image's clusters, which it names by their offsets in the file.
 pub struct Refcounts {
     table_offset: u64,
     table_len: u64,
@@ -18,13 +20,13 @@ pub struct Refcounts {
 }
 
 impl Refcounts {
-    pub fn new(header: &Header) -> Self {
+    pub fn new(layout: &Layout) -> Self {
         Self {
-            table_offset: header.refcount_table_offset,
-            table_len: header.refcount_table_len,
-            cluster_len: header.cluster_len,
-            bits: header.refcount_bits,
-            first_free: header.cluster_len,
+            table_offset: layout.refcount_table.start,
+            table_len: layout.refcount_table.end - layout.refcount_table.start,
+            cluster_len: layout.cluster_len,
+            bits: layout.refcount_bits,
+            first_free: layout.cluster_len,
         }
     }
 
@@ -39,9 +41,32 @@ impl Refcounts {
             match self.block(store, cluster)? {
                 Some(block) if self.count(store, block, cluster)? == 0 => return Ok(cluster),
                 Some(_) => self.first_free += self.cluster_len,
-                None => self.add_block(store, cluster)?,
+                None => drop(self.add_blocks(store, cluster, 0)?),
             }
         }
+    }
+
+    /// Claims adjacent clusters that hold `len` bytes, and returns the first.
+    pub fn allocate(&mut self, store: &Store, len: u64) -> io::Result<u64> {
+        let (len, step) = (
+            len.next_multiple_of(self.cluster_len),
+            self.cluster_len as usize,
+        );
+        let covered_end = self.covered_end(store)?;
+        let mut start = self.first_free;
+        for cluster in (self.first_free..covered_end).step_by(step) {
+            match self.block(store, cluster)? {
+                Some(block) if self.count(store, block, cluster)? == 0 => {}
+                _ => start = cluster + self.cluster_len,
+            }
+            if cluster + self.cluster_len - start == len {
+                (start..start + len)
+                    .step_by(step)
+                    .try_for_each(|cluster| self.claim(store, cluster))?;
+                return Ok(start);
+            }
+        }
+        self.add_blocks(store, covered_end, len)
     }
 
     pub fn claim(&mut self, store: &Store, cluster: u64) -> io::Result<()> {
@@ -90,7 +115,7 @@ impl Refcounts {
     fn locate(&self, block: u64, cluster: u64) -> (u64, u64) {
         let bit = cluster % self.block_span() / self.cluster_len * self.bits;
         let shift = match self.bits {
-            // Bytes run from the word's top, but narrow counts from their byte's bottom.
+            // The word is big-endian, but counts under 8 bits start at their byte's lowest bit.
             ..8 => 56 - bit % 64 / 8 * 8 + bit % 8,
             _ => 64 - self.bits - bit % 64,
         };
@@ -114,46 +139,88 @@ impl Refcounts {
         )
     }
 
-    /// Makes `block`, which no refcount block covers, the one that covers it.
-    fn add_block(&mut self, store: &Store, block: u64) -> io::Result<()> {
-        let slot = block / self.block_span() * 8;
-        store.clear(block, self.cluster_len)?;
-        self.set_count(store, block, block, 1)?;
-        if slot >= self.table_len {
-            return self.grow_table(store, block, slot);
+    /// The end of the part of the file that the last refcount block covers.
+    fn covered_end(&self, store: &Store) -> io::Result<u64> {
+        for index in (0..self.table_len / 8).rev() {
+            if store.word(self.table_offset + index * 8)? != 0 {
+                return (index + 1)
+                    .checked_mul(self.block_span())
+                    .filter(|end| *end <= OFFSET_MASK)
+                    .ok_or_else(|| corrupt("a refcount block is misplaced"));
+            }
         }
-        store.file.flush()?;
-        store.set_word(self.table_offset + slot, block)
+        Err(corrupt("its refcount table is empty"))
     }
 
-    /// Puts a larger table right behind the new `block`, which then covers it too.
-    fn grow_table(&mut self, store: &Store, block: u64, slot: u64) -> io::Result<()> {
-        let (offset, len) = (block + self.cluster_len, self.table_len + self.cluster_len);
-        if self.cluster_len + len > self.block_span() {
-            let cause = "the refcount table cannot grow; convert the image to larger clusters";
-            return Err(io::Error::new(io::ErrorKind::StorageFull, cause));
-        }
-        let step = self.cluster_len as usize;
-        store.clear(offset, len)?;
-        for cluster in (offset..offset + len).step_by(step) {
+    /// Starts to use the file at `start`, which no refcount block covers yet.
+    ///
+    /// It puts three things there: new refcount blocks, a larger refcount table if the old one has
+    /// no room for them, and `extra` bytes for the caller, whose offset it returns. The blocks
+    /// cover all three, so nothing else has to be allocated on the way.
+    fn add_blocks(&mut self, store: &Store, start: u64, extra: u64) -> io::Result<u64> {
+        let (span, cluster_len) = (self.block_span(), self.cluster_len);
+        let (blocks, new_table_len) = self.plan_blocks(start, extra)?;
+        let new_table = start + blocks * cluster_len;
+        let end = new_table + new_table_len + extra;
+        store.clear(start, new_table + new_table_len - start)?;
+        for cluster in (start..end).step_by(cluster_len as usize) {
+            let block = start + (cluster / span - start / span) * cluster_len;
             self.set_count(store, block, cluster, 1)?;
         }
-        for old_slot in (0..self.table_len).step_by(8) {
-            store.set_word(offset + old_slot, store.word(self.table_offset + old_slot)?)?;
+        let link_blocks = |table: u64| {
+            (0..blocks).try_for_each(|index| {
+                store.set_word(
+                    table + (start / span + index) * 8,
+                    start + index * cluster_len,
+                )
+            })
+        };
+        if new_table_len == 0 {
+            // No entry may point to a block that a crash could still lose.
+            store.file.flush()?;
+            link_blocks(self.table_offset)?;
+            return Ok(end - extra);
         }
-        store.set_word(offset + slot, block)?;
-        store.file.flush()?;
 
-        // Both fields lie in one sector, so they change together.
-        let clusters = (len / self.cluster_len) as u32;
-        let mut fields = [&offset.to_be_bytes()[..], &clusters.to_be_bytes()].concat();
-        store
-            .file
-            .write(REFCOUNT_TABLE_FIELDS, &fields.as_mut_slice().into())?;
-        let old = self.table_offset..self.table_offset + self.table_len;
-        (self.table_offset, self.table_len) = (offset, len);
+        let old_table = self.table_offset..self.table_offset + self.table_len;
+        store.copy(old_table.clone(), new_table)?;
+        link_blocks(new_table)?;
         store.file.flush()?;
-        old.step_by(step)
-            .try_for_each(|cluster| self.release(store, cluster))
+        let clusters = (new_table_len / cluster_len) as u32;
+        let fields: [&[u8]; 2] = [&new_table.to_be_bytes(), &clusters.to_be_bytes()];
+        store.set_header_fields(offset_of!(Header, refcount_table_offset), &fields)?;
+        (self.table_offset, self.table_len) = (new_table, new_table_len);
+        for cluster in old_table.step_by(cluster_len as usize) {
+            self.release(store, cluster)?;
+        }
+        Ok(end - extra)
+    }
+
+    /// How many blocks [`Self::add_blocks`] needs, and the length of its new table, or 0 for none.
+    fn plan_blocks(&self, start: u64, extra: u64) -> io::Result<(u64, u64)> {
+        let span = self.block_span();
+        let mut blocks = 1;
+        loop {
+            let needed = (start / span + blocks) * 8;
+            if needed > MAX_REFCOUNT_TABLE_LEN {
+                return Err(io::Error::other(
+                    "the image is as large as its clusters allow; `qemu-img convert` can give it larger ones",
+                ));
+            }
+            // Doubling keeps the copying in proportion to the image.
+            let table_len = if needed <= self.table_len {
+                0
+            } else {
+                needed
+                    .max(2 * self.table_len)
+                    .next_multiple_of(self.cluster_len)
+                    .min(MAX_REFCOUNT_TABLE_LEN)
+            };
+            let len = blocks * self.cluster_len + table_len + extra;
+            match (start % span + len).div_ceil(span) {
+                enough if enough <= blocks => return Ok((blocks, table_len)),
+                more => blocks = more,
+            }
+        }
     }
 }

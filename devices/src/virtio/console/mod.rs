@@ -11,13 +11,15 @@ use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_ids::VIRTIO_ID_CONSOLE;
 
 pub use port::{Endpoint, Port};
-use ports::Ports;
+use ports::ConsoleBackend;
 
 use super::worker::Worker;
-use super::{DeviceState, Link, Profile, VirtioDevice, Virtqueue};
+use super::{DeviceCapabilities, DeviceContext, VirtioDevice, Virtqueue};
+use crate::state::{State, Versioned};
 
 const F_MULTIPORT: u32 = 1;
 
+/// The saved state of a [`Console`].
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct ConsoleState {
     /// Control messages that wait for a buffer.
@@ -26,18 +28,25 @@ pub struct ConsoleState {
     ports: Vec<(bool, bool)>,
 }
 
+impl Versioned for ConsoleState {}
+
+/// A set of byte streams to the guest: terminals, and named ports.
 pub struct Console {
-    worker: Worker<Ports>,
+    worker: Worker<ConsoleBackend>,
     count: usize,
 }
 
 impl Console {
-    pub fn new(link: Arc<Link>, ports: Vec<Port>, saved: Option<ConsoleState>) -> io::Result<Self> {
+    pub fn new(
+        context: Arc<DeviceContext>,
+        ports: Vec<Port>,
+        saved: Option<ConsoleState>,
+    ) -> io::Result<Self> {
         let count = ports.len();
         let worker = Worker::spawn(
-            &link,
-            link.name.clone(),
-            Ports::new(link.clone(), ports, saved),
+            &context,
+            context.name.clone(),
+            ConsoleBackend::new(context.clone(), ports, saved),
         )?;
         Ok(Self { worker, count })
     }
@@ -51,8 +60,8 @@ impl Console {
 }
 
 impl VirtioDevice for Console {
-    fn profile(&self) -> Profile {
-        Profile::new(
+    fn capabilities(&self) -> DeviceCapabilities {
+        DeviceCapabilities::new(
             VIRTIO_ID_CONSOLE,
             1 << F_MULTIPORT,
             vec![128; 2 * (self.count + 1)],
@@ -72,11 +81,11 @@ impl VirtioDevice for Console {
     }
 
     fn reset(&mut self) {
-        self.worker.post(Ports::reset);
+        self.worker.post(ConsoleBackend::reset);
     }
 
-    fn save(&self) -> io::Result<DeviceState> {
-        self.worker
-            .call(|ports, _| DeviceState::Console(ports.save()))
+    fn save(&self, id: &str, state: &mut State) -> io::Result<()> {
+        state.put(id, &self.worker.call(|ports, _| ports.save())?);
+        Ok(())
     }
 }

@@ -11,10 +11,11 @@ use event_manager::EventSet;
 
 use crate::backlog::Backlog;
 use crate::virtio::poller::Poller;
-use crate::virtio::{Fault, Virtqueue};
+use crate::virtio::{DeviceError, Virtqueue};
 
 const BACKLOG_LIMIT: usize = 256 << 10;
 
+/// What a port's data goes to on the host.
 pub enum Endpoint {
     Socket(UnixListener),
     /// Non-blocking.
@@ -32,6 +33,7 @@ struct Client {
     dismissed: bool,
 }
 
+/// One stream of the console, with the client that is connected to it.
 pub struct Port {
     pub(super) name: Option<String>,
     pub(super) is_terminal: bool,
@@ -121,7 +123,7 @@ impl Port {
         }
     }
 
-    pub(super) fn note(&mut self, events: EventSet) {
+    pub(super) fn record_events(&mut self, events: EventSet) {
         if let Some(client) = &mut self.client {
             client.readable = true;
             client.hung_up |= events.intersects(EventSet::HANG_UP | EventSet::ERROR);
@@ -134,7 +136,7 @@ impl Port {
         queue: &mut Virtqueue,
         token: u32,
         poller: &mut Poller,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), DeviceError> {
         // Linux throws away what comes while nobody has the port open.
         let wanted = self.guest_open || (self.is_terminal && self.driver_ready);
         loop {
@@ -154,7 +156,7 @@ impl Port {
         }
     }
 
-    pub(super) fn transmit(&mut self, queue: &mut Virtqueue) -> Result<(), Fault> {
+    pub(super) fn transmit(&mut self, queue: &mut Virtqueue) -> Result<(), DeviceError> {
         loop {
             self.flush();
             let must_wait = !self.is_terminal && self.is_connected() && !self.backlog.is_empty();
@@ -167,7 +169,9 @@ impl Port {
                 self.backlog
                     .push_lossy(&tail.to_vec(BACKLOG_LIMIT), BACKLOG_LIMIT);
             } else if len > 16 * BACKLOG_LIMIT {
-                return Err(Fault::guest("a write to a console port is over 4 MiB"));
+                return Err(DeviceError::guest(
+                    "a write to a console port is over 4 MiB",
+                ));
             } else if self.is_connected() {
                 self.backlog.push(&chain.readable.to_vec(len));
             }
@@ -188,12 +192,12 @@ impl Port {
 }
 
 impl Client {
-    fn pass_input(&mut self, queue: &mut Virtqueue) -> Result<(), Fault> {
+    fn pass_input(&mut self, queue: &mut Virtqueue) -> Result<(), DeviceError> {
         while self.readable
             && let Some(chain) = queue.pop()?
         {
             if chain.writable.is_empty() {
-                return Err(Fault::guest("a console receive buffer is empty"));
+                return Err(DeviceError::guest("a console receive buffer is empty"));
             }
             match chain.writable.fill_from(&self.stream, None, 0) {
                 Ok(len @ 1..) => queue.complete(chain.head, len)?,

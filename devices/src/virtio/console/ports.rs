@@ -9,10 +9,11 @@ use event_manager::EventSet;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::{ConsoleState, Endpoint, F_MULTIPORT, Port};
-use crate::platform::{Channel, Report, Role};
+use crate::event::{Channel, MachineEvent};
+use crate::thread::ThreadRole;
 use crate::virtio::poller::Poller;
 use crate::virtio::worker::Backend;
-use crate::virtio::{Fault, Link, Virtqueue, has_feature};
+use crate::virtio::{DeviceContext, DeviceError, Virtqueue, has_feature};
 
 const CONTROL_RX: usize = 2;
 const CONTROL_TX: usize = 3;
@@ -45,15 +46,20 @@ fn message(port: usize, event: u16, value: u16) -> Vec<u8> {
     .to_vec()
 }
 
-pub struct Ports {
-    link: Arc<Link>,
+/// Serves all ports of a console, and its control queues.
+pub struct ConsoleBackend {
+    context: Arc<DeviceContext>,
     ports: Vec<Port>,
     outbox: VecDeque<Vec<u8>>,
     multiport: bool,
 }
 
-impl Ports {
-    pub fn new(link: Arc<Link>, mut ports: Vec<Port>, saved: Option<ConsoleState>) -> Self {
+impl ConsoleBackend {
+    pub fn new(
+        context: Arc<DeviceContext>,
+        mut ports: Vec<Port>,
+        saved: Option<ConsoleState>,
+    ) -> Self {
         let mut outbox = VecDeque::new();
         if let Some(saved) = saved {
             outbox = saved.outbox.into();
@@ -62,7 +68,7 @@ impl Ports {
             }
         }
         Self {
-            link,
+            context,
             ports,
             outbox,
             multiport: false,
@@ -106,16 +112,16 @@ impl Ports {
         port.guest_open = open;
         match (&port.endpoint, &port.name) {
             (Endpoint::None, Some(name)) if open => {
-                self.link
-                    .platform
-                    .report(Report::Knock(Channel::Port(name.clone())));
+                self.context
+                    .events
+                    .report(MachineEvent::GuestConnected(Channel::Port(name.clone())));
             }
             (Endpoint::None, _) => port.dismiss_client(),
             _ => {}
         }
     }
 
-    fn obey(
+    fn handle_control_message(
         &mut self,
         Message {
             port: index,
@@ -144,7 +150,7 @@ impl Ports {
         }
     }
 
-    fn announce(&mut self, queue: &mut Virtqueue) -> Result<(), Fault> {
+    fn announce(&mut self, queue: &mut Virtqueue) -> Result<(), DeviceError> {
         for (index, port) in self.ports.iter_mut().enumerate() {
             let connected = port.is_connected();
             if port.driver_ready
@@ -166,8 +172,8 @@ impl Ports {
     }
 }
 
-impl Backend for Ports {
-    const ROLE: Role = Role::Socket;
+impl Backend for ConsoleBackend {
+    const ROLE: ThreadRole = ThreadRole::Socket;
 
     fn prepare(&mut self, poller: &mut Poller) -> io::Result<()> {
         self.ports.iter().try_for_each(|port| port.watch(poller))
@@ -175,18 +181,22 @@ impl Backend for Ports {
 
     fn host_event(&mut self, token: u32, events: EventSet, _: &mut Poller) {
         let port = &mut self.ports[token as usize];
-        port.note(events);
+        port.record_events(events);
         port.flush();
     }
 
-    fn start(&mut self, features: u64, _: &mut [Virtqueue]) -> Result<(), Fault> {
+    fn start(&mut self, features: u64, _: &mut [Virtqueue]) -> Result<(), DeviceError> {
         self.multiport = has_feature(features, F_MULTIPORT);
         // A driver without control queues has the first port, always open.
         self.ports[0].guest_open |= !self.multiport;
         Ok(())
     }
 
-    fn process(&mut self, queues: &mut [Virtqueue], poller: &mut Poller) -> Result<(), Fault> {
+    fn process(
+        &mut self,
+        queues: &mut [Virtqueue],
+        poller: &mut Poller,
+    ) -> Result<(), DeviceError> {
         let usable = if self.multiport { self.ports.len() } else { 1 };
         let first_queue = |port: usize| if port == 0 { 0 } else { 2 * port + 2 };
         // What the guest wrote before it closed a port must get out first.
@@ -198,7 +208,9 @@ impl Backend for Ports {
             && let Some(chain) = queues[CONTROL_TX].pop()?
         {
             let message = chain.readable.read_value(0);
-            self.obey(message.ok_or(Fault::guest("a console control message is short"))?);
+            self.handle_control_message(
+                message.ok_or(DeviceError::guest("a console control message is short"))?,
+            );
             queues[CONTROL_TX].complete(chain.head, 0)?;
         }
         for (index, port) in self.ports.iter_mut().enumerate().take(usable) {
@@ -219,7 +231,7 @@ impl Backend for Ports {
         self.ports.iter().any(Port::has_unsent)
     }
 
-    fn stop(&mut self, _: &mut [Virtqueue]) -> Result<(), Fault> {
+    fn stop(&mut self, _: &mut [Virtqueue]) -> Result<(), DeviceError> {
         self.ports.iter_mut().for_each(Port::flush);
         Ok(())
     }

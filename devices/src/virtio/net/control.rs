@@ -6,12 +6,13 @@ use std::sync::atomic::{AtomicU16, Ordering};
 
 use virtio_bindings::virtio_net::*;
 
-use crate::platform::Role;
 use crate::sys;
+use crate::thread::ThreadRole;
 use crate::virtio::poller::Poller;
 use crate::virtio::worker::Backend;
-use crate::virtio::{Fault, Virtqueue};
+use crate::virtio::{DeviceError, Virtqueue};
 
+/// The tap's queues, and how many of them the guest uses.
 pub struct TapQueues {
     taps: Vec<Arc<File>>,
     active: AtomicU16,
@@ -23,6 +24,10 @@ impl TapQueues {
             taps,
             active: active.into(),
         }
+    }
+
+    pub fn first(&self) -> &File {
+        &self.taps[0]
     }
 
     pub fn active(&self) -> u16 {
@@ -42,17 +47,18 @@ impl TapQueues {
     }
 }
 
-pub struct Control(pub Arc<TapQueues>);
+/// The backend of the control queue.
+pub struct ControlQueue(pub Arc<TapQueues>);
 
-impl Backend for Control {
-    const ROLE: Role = Role::Net;
+impl Backend for ControlQueue {
+    const ROLE: ThreadRole = ThreadRole::Net;
 
-    fn start(&mut self, _: u64, _: &mut [Virtqueue]) -> Result<(), Fault> {
+    fn start(&mut self, _: u64, _: &mut [Virtqueue]) -> Result<(), DeviceError> {
         self.0.steer();
         Ok(())
     }
 
-    fn process(&mut self, queues: &mut [Virtqueue], _: &mut Poller) -> Result<(), Fault> {
+    fn process(&mut self, queues: &mut [Virtqueue], _: &mut Poller) -> Result<(), DeviceError> {
         const SET_PAIRS: [u8; 2] = [
             VIRTIO_NET_CTRL_MQ as u8,
             VIRTIO_NET_CTRL_MQ_VQ_PAIRS_SET as u8,

@@ -1,26 +1,33 @@
 //! virtio-net, on a tap.
+//!
+//! A `SOCK_SEQPACKET` socket can stand for the tap. Each message is then what a read or a write of
+//! the tap would be: a virtio header and one frame.
 
+mod announce;
 mod control;
 mod pair;
 mod receive;
 mod vhost_net;
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Write};
+use std::os::unix::fs::FileTypeExt;
 use std::sync::{Arc, Mutex};
 
 use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use virtio_bindings::virtio_net::*;
 
-use control::{Control, TapQueues};
+use announce::GuestMac;
+use control::{ControlQueue, TapQueues};
 use pair::{Limits, Pair};
 use vhost_net::VhostPair;
 
 use super::worker::Worker;
-use super::{DeviceState, Link, Profile, VirtioDevice, Virtqueue, features, has_feature};
+use super::{DeviceCapabilities, DeviceContext, VirtioDevice, Virtqueue, features, has_feature};
 use crate::mmds::Stack;
 use crate::rate::Limiter;
+use crate::state::{State, Versioned};
 use crate::{lock, sys};
 
 const QUEUE_SIZE: u16 = 256;
@@ -38,10 +45,15 @@ const OFFLOADS: [u32; 8] = [
     VIRTIO_NET_F_GUEST_ECN,
 ];
 
+/// The saved state of a [`Net`].
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct NetState {
     active_pairs: u16,
+    #[serde(default)]
+    guest_mac: Option<[u8; 6]>,
 }
+
+impl Versioned for NetState {}
 
 /// The host's side of one queue pair.
 pub struct TapQueue {
@@ -55,19 +67,21 @@ enum PairWorker {
     Vhost(Worker<VhostPair>),
 }
 
+/// A network interface, with a worker thread for each pair of receive and transmit queues.
 pub struct Net {
     pairs: Vec<PairWorker>,
-    control: Option<Worker<Control>>,
+    control: Option<Worker<ControlQueue>>,
     control_is_third: bool,
     taps: Arc<TapQueues>,
     limits: Arc<Mutex<Limits>>,
+    guest_mac: Arc<GuestMac>,
     features: u64,
     config: Vec<u8>,
 }
 
 impl Net {
     pub fn new(
-        link: Arc<Link>,
+        context: Arc<DeviceContext>,
         config: &spec::NetworkInterface,
         queues: Vec<TapQueue>,
         mmds: Option<Stack>,
@@ -77,20 +91,32 @@ impl Net {
             Arc::<Mutex<Limits>>::default(),
             mmds.map(Mutex::new).map(Arc::new),
         );
+        let known_mac = (config.guest_mac.map(|mac| mac.0)).or_else(|| saved.as_ref()?.guest_mac);
+        let guest_mac =
+            Arc::new(known_mac.map_or_else(GuestMac::default, |it| GuestMac(it.into())));
         let (mut pairs, mut taps) = (Vec::new(), Vec::new());
         for (index, TapQueue { tap, vhost }) in queues.into_iter().enumerate() {
-            sys::set_tap_header_size(&tap, HEADER_LEN as i32)?;
+            let is_socket = tap.metadata()?.file_type().is_socket();
+            if !is_socket {
+                sys::set_tap_header_size(&tap, HEADER_LEN as i32)?;
+            }
             rustix::io::ioctl_fionbio(&tap, true)?;
-            let (tap, name) = (Arc::new(tap), format!("{}.{index}", link.name));
+            let (tap, name) = (Arc::new(tap), format!("{}.{index}", context.name));
             taps.push(tap.clone());
             pairs.push(match vhost {
                 Some(vhost) => {
-                    PairWorker::Vhost(Worker::spawn(&link, name, VhostPair::new(vhost, tap)?)?)
+                    PairWorker::Vhost(Worker::spawn(&context, name, VhostPair::new(vhost, tap)?)?)
                 }
                 None => PairWorker::Own(Worker::spawn(
-                    &link,
+                    &context,
                     name,
-                    Pair::new(tap, limits.clone(), mmds.clone()),
+                    Pair::new(
+                        tap,
+                        is_socket,
+                        limits.clone(),
+                        guest_mac.clone(),
+                        mmds.clone(),
+                    ),
                 )?),
             });
         }
@@ -106,9 +132,9 @@ impl Net {
         if pairs.len() > 1 {
             offered |= features(&[VIRTIO_NET_F_MQ, VIRTIO_NET_F_CTRL_VQ]);
             control = Some(Worker::spawn(
-                &link,
-                format!("{}.ctl", link.name),
-                Control(taps.clone()),
+                &context,
+                format!("{}.ctl", context.name),
+                ControlQueue(taps.clone()),
             )?);
         }
         let mac = config.guest_mac.map_or([0; 6], |mac| mac.0);
@@ -124,11 +150,20 @@ impl Net {
             control_is_third: false,
             taps,
             limits,
+            guest_mac,
             features: offered,
             config: space,
         };
         net.set_rate_limits(config.rx_rate_limiter, config.tx_rate_limiter);
         Ok(net)
+    }
+
+    /// Makes the network's switches send the guest's frames here.
+    pub fn announce(&self) {
+        // As on a wire, the frame may be lost, so the caller repeats it.
+        if let Some(frame) = self.guest_mac.announcement() {
+            let _ = self.taps.first().write(&frame);
+        }
     }
 
     fn swap_control_queue(&self, queues: &mut [Virtqueue]) {
@@ -168,9 +203,9 @@ fn follow_offloads(tap: &File, features: u64) -> io::Result<()> {
 }
 
 impl VirtioDevice for Net {
-    fn profile(&self) -> Profile {
+    fn capabilities(&self) -> DeviceCapabilities {
         let queues = 2 * self.pairs.len() + usize::from(self.control.is_some());
-        Profile::new(VIRTIO_ID_NET, self.features, vec![QUEUE_SIZE; queues])
+        DeviceCapabilities::new(VIRTIO_ID_NET, self.features, vec![QUEUE_SIZE; queues])
     }
 
     fn config(&self) -> Vec<u8> {
@@ -210,9 +245,14 @@ impl VirtioDevice for Net {
         self.taps.set_active(1);
     }
 
-    fn save(&self) -> io::Result<DeviceState> {
-        Ok(DeviceState::Net(NetState {
-            active_pairs: self.taps.active(),
-        }))
+    fn save(&self, id: &str, state: &mut State) -> io::Result<()> {
+        state.put(
+            id,
+            &NetState {
+                active_pairs: self.taps.active(),
+                guest_mac: self.guest_mac.0.get().copied(),
+            },
+        );
+        Ok(())
     }
 }

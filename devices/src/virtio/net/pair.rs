@@ -8,35 +8,40 @@ use std::time::{Duration, Instant};
 use event_manager::EventSet;
 use virtio_bindings::virtio_net::VIRTIO_NET_F_MRG_RXBUF;
 
+use super::announce::GuestMac;
 use super::receive::Receiver;
 use super::{HEADER_LEN, follow_offloads};
 use crate::lock;
 use crate::mmds::Stack;
-use crate::platform::Role;
 use crate::rate::Limiter;
+use crate::thread::ThreadRole;
 use crate::virtio::poller::Poller;
 use crate::virtio::worker::Backend;
-use crate::virtio::{Fault, Virtqueue, has_feature};
+use crate::virtio::{DeviceError, Virtqueue, has_feature};
 
 /// The most frames moved one way before the other way has its turn.
-const TURN: usize = 64;
+const FRAMES_PER_TURN: usize = 64;
 
 /// So many frames for the guest, with no answer and no longer gap between them, are a flood.
-const FLOOD: usize = 32;
+const FLOOD_FRAMES: usize = 32;
 const FLOOD_GAP: Duration = Duration::from_micros(250);
 
-/// Shared by all pairs of an interface.
+/// The rate limiters of an interface, which all its pairs share.
 #[derive(Default)]
 pub struct Limits {
     pub rx: Limiter,
     pub tx: Limiter,
 }
 
+/// Moves frames between one queue pair and one queue of the tap.
 pub struct Pair {
     tap: Arc<File>,
+    /// A socket has no offloads to set, and unlike a tap it can be full.
+    is_socket: bool,
     tap_readable: bool,
     receiver: Receiver,
     limits: Arc<Mutex<Limits>>,
+    guest_mac: Arc<GuestMac>,
     mmds: Option<Arc<Mutex<Stack>>>,
     deadline: Option<Instant>,
     unanswered: usize,
@@ -46,14 +51,18 @@ pub struct Pair {
 impl Pair {
     pub fn new(
         tap: Arc<File>,
+        is_socket: bool,
         limits: Arc<Mutex<Limits>>,
+        guest_mac: Arc<GuestMac>,
         mmds: Option<Arc<Mutex<Stack>>>,
     ) -> Self {
         Self {
             tap,
+            is_socket,
             tap_readable: true,
             receiver: Receiver::default(),
             limits,
+            guest_mac,
             mmds,
             deadline: None,
             unanswered: 0,
@@ -75,8 +84,8 @@ impl Pair {
     }
 
     /// Returns whether any frame went out.
-    fn transmit(&mut self, queue: &mut Virtqueue) -> Result<bool, Fault> {
-        for sent in 0..TURN {
+    fn transmit(&mut self, queue: &mut Virtqueue) -> Result<bool, DeviceError> {
+        for sent in 0..FRAMES_PER_TURN {
             let next = if self.admits(|limits| &mut limits.tx) {
                 queue.pop()?
             } else {
@@ -86,16 +95,23 @@ impl Pair {
                 return Ok(sent != 0);
             };
             let frame = chain.readable.slice(HEADER_LEN..usize::MAX);
+            self.guest_mac.learn_from(&frame);
             if !self
                 .mmds
                 .as_ref()
                 .is_some_and(|mmds| lock(mmds).intercept(&frame))
             {
-                lock(&self.limits).tx.charge(frame.len());
-                // As on a wire, a frame that is malformed or meets a dead link is simply lost.
-                if let Err(error) = chain.readable.write_to(&*self.tap, None) {
-                    log::debug!("a frame from the guest was dropped: {error}");
+                match chain.readable.write_to(&*self.tap, None) {
+                    // The frame stays in the queue until epoll says that there is room.
+                    Err(error) if self.is_socket && error.kind() == io::ErrorKind::WouldBlock => {
+                        queue.put_back(1);
+                        return Ok(sent != 0);
+                    }
+                    // As on a wire, a frame that is malformed or meets a dead link is simply lost.
+                    Err(error) => log::debug!("a frame from the guest was dropped: {error}"),
+                    Ok(_) => {}
                 }
+                lock(&self.limits).tx.charge(frame.len());
             }
             queue.complete(chain.head, 0)?;
         }
@@ -103,8 +119,8 @@ impl Pair {
         Ok(true)
     }
 
-    fn receive(&mut self, queue: &mut Virtqueue) -> Result<(), Fault> {
-        for _ in 0..TURN {
+    fn receive(&mut self, queue: &mut Virtqueue) -> Result<(), DeviceError> {
+        for _ in 0..FRAMES_PER_TURN {
             if !self.receiver.make_room(queue)? {
                 return Ok(());
             }
@@ -134,22 +150,27 @@ impl Pair {
 }
 
 impl Backend for Pair {
-    const ROLE: Role = Role::Net;
+    const ROLE: ThreadRole = ThreadRole::Net;
 
     fn prepare(&mut self, poller: &mut Poller) -> io::Result<()> {
-        poller.watch(&*self.tap, 0, EventSet::IN)
+        let mut events = EventSet::IN;
+        events.set(EventSet::OUT, self.is_socket);
+        poller.watch(&*self.tap, 0, events)
     }
 
     fn host_event(&mut self, _: u32, _: EventSet, _: &mut Poller) {
         self.tap_readable = true;
     }
 
-    fn start(&mut self, features: u64, _: &mut [Virtqueue]) -> Result<(), Fault> {
+    fn start(&mut self, features: u64, _: &mut [Virtqueue]) -> Result<(), DeviceError> {
         self.receiver.mergeable = has_feature(features, VIRTIO_NET_F_MRG_RXBUF);
-        Ok(follow_offloads(&self.tap, features)?)
+        if !self.is_socket {
+            follow_offloads(&self.tap, features)?;
+        }
+        Ok(())
     }
 
-    fn process(&mut self, queues: &mut [Virtqueue], _: &mut Poller) -> Result<(), Fault> {
+    fn process(&mut self, queues: &mut [Virtqueue], _: &mut Poller) -> Result<(), DeviceError> {
         self.deadline = None;
         // The host often answers within the write, so look before epoll says so.
         let has_sent = self.transmit(&mut queues[1])?;
@@ -166,10 +187,10 @@ impl Backend for Pair {
     }
 
     fn is_flooded(&self) -> bool {
-        self.unanswered >= FLOOD
+        self.unanswered >= FLOOD_FRAMES
     }
 
-    fn stop(&mut self, queues: &mut [Virtqueue]) -> Result<(), Fault> {
+    fn stop(&mut self, queues: &mut [Virtqueue]) -> Result<(), DeviceError> {
         self.receiver.stop(&mut queues[0]);
         Ok(())
     }

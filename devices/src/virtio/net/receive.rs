@@ -7,7 +7,7 @@ use std::io;
 use super::HEADER_LEN;
 use crate::Buffers;
 use crate::virtio::queue::Chain;
-use crate::virtio::{Fault, Virtqueue};
+use crate::virtio::{DeviceError, Virtqueue};
 
 /// The largest frame that a tap sends: a full IP packet behind Ethernet and VLAN headers.
 const LARGEST_FRAME: usize = HEADER_LEN + 18 + 65_535;
@@ -17,6 +17,7 @@ const MAX_SEGMENTS: usize = 1023;
 /// After so many frames that each fit one chain, the next read is given only one.
 const SHORT_RUN: usize = 16;
 
+/// The receiving side of a queue pair.
 #[derive(Default)]
 pub struct Receiver {
     /// A frame may spread over several chains.
@@ -34,7 +35,7 @@ pub struct Receiver {
 
 impl Receiver {
     /// Delivers a frame that was held, and says whether there is room for another.
-    pub fn make_room(&mut self, queue: &mut Virtqueue) -> Result<bool, Fault> {
+    pub fn make_room(&mut self, queue: &mut Virtqueue) -> Result<bool, DeviceError> {
         loop {
             let exhausted = self.take_chains(queue)?;
             let Some(frame) = &self.held else {
@@ -57,7 +58,11 @@ impl Receiver {
     }
 
     /// Moves one frame from the tap and returns its length, or `None` if there is no frame.
-    pub fn read(&mut self, tap: &File, queue: &mut Virtqueue) -> Result<Option<usize>, Fault> {
+    pub fn read(
+        &mut self,
+        tap: &File,
+        queue: &mut Virtqueue,
+    ) -> Result<Option<usize>, DeviceError> {
         let mut overflow = std::mem::take(&mut self.overflow);
         let chains = if self.short_frames < SHORT_RUN {
             self.chains.len()
@@ -65,12 +70,13 @@ impl Receiver {
             1
         };
         let read = {
+            let spare;
             let mut buffers = self.buffers(chains);
             let room = buffers.len();
             if room < LARGEST_FRAME && overflow.is_empty() {
                 overflow = vec![0; LARGEST_FRAME];
             }
-            let spare = Buffers::from(overflow.as_mut_slice());
+            spare = Buffers::from(overflow.as_mut_slice());
             buffers.extend(&spare);
             let read = buffers.fill_from(tap, None, 0);
             read.map(|len| (len, (len > room).then(|| buffers.to_vec(len))))
@@ -81,6 +87,9 @@ impl Receiver {
             self.short_frames = if is_short { self.short_frames + 1 } else { 0 };
         }
         match read {
+            Ok((0..HEADER_LEN, _)) => {
+                Err(io::Error::other("the socket has closed, or sent no virtio header").into())
+            }
             Ok((len, None)) => self.deliver(len, queue).map(|()| Some(len)),
             Ok((len, frame)) => {
                 self.held = frame;
@@ -97,7 +106,7 @@ impl Receiver {
     }
 
     /// Returns whether it wanted more than the queue had.
-    fn take_chains(&mut self, queue: &mut Virtqueue) -> Result<bool, Fault> {
+    fn take_chains(&mut self, queue: &mut Virtqueue) -> Result<bool, DeviceError> {
         while self.chains.is_empty()
             || (self.mergeable && self.capacity < LARGEST_FRAME && self.segments < MAX_SEGMENTS / 2)
         {
@@ -107,7 +116,7 @@ impl Receiver {
             if chain.writable.len() < HEADER_LEN
                 || chain.writable.segment_count() > MAX_SEGMENTS / 2
             {
-                return Err(Fault::guest(
+                return Err(DeviceError::guest(
                     "a receive buffer is too small, or in too many pieces",
                 ));
             }
@@ -128,7 +137,7 @@ impl Receiver {
     }
 
     /// Completes the chains that a frame of `len` bytes has filled.
-    fn deliver(&mut self, len: usize, queue: &mut Virtqueue) -> Result<(), Fault> {
+    fn deliver(&mut self, len: usize, queue: &mut Virtqueue) -> Result<(), DeviceError> {
         let shares = self.chains.iter().scan(len, |left, chain| {
             let share = chain.writable.len().min(*left);
             *left -= share;

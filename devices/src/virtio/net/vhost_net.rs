@@ -10,13 +10,18 @@ use vhost::vhost_kern::VhostKernBackend;
 use virtio_queue::QueueT;
 
 use super::follow_offloads;
-use crate::platform::Role;
+use crate::dirty::DirtyBitmap;
+use crate::thread::ThreadRole;
 use crate::virtio::poller::Poller;
-use crate::virtio::vhost::{Addresses, hand_over, share_memory, take_back};
+use crate::virtio::vhost::{Addresses, share_memory, start_vring, stop_vring};
 use crate::virtio::worker::Backend;
-use crate::virtio::{Fault, Virtqueue};
+use crate::virtio::{DeviceError, Virtqueue};
 use crate::{GuestRam, sys};
 
+/// Has vhost-net mark the pages that it writes.
+const VHOST_F_LOG_ALL: u32 = 26;
+
+/// A queue pair that vhost-net serves. The worker only starts and stops it.
 pub struct VhostPair {
     device: File,
     tap: Arc<File>,
@@ -52,37 +57,42 @@ impl VhostKernBackend for VhostPair {
 }
 
 impl Backend for VhostPair {
-    const ROLE: Role = Role::Net;
+    const ROLE: ThreadRole = ThreadRole::Net;
     const OFFLOADED: bool = true;
 
-    fn start(&mut self, features: u64, queues: &mut [Virtqueue]) -> Result<(), Fault> {
+    fn start(&mut self, features: u64, queues: &mut [Virtqueue]) -> Result<(), DeviceError> {
         self.ram = queues[0].ram.clone();
         follow_offloads(&self.tap, features)?;
-        self.set_features(features & self.get_features()?)?;
         share_memory(self, &self.ram)?;
+        let log = DirtyBitmap::of(&self.ram);
+        if let Some(log) = log {
+            self.set_log_base(log.host_address(), None)?;
+        }
+        let log_all = u64::from(log.is_some()) << VHOST_F_LOG_ALL;
+        self.set_features(features & self.get_features()? | log_all)?;
         for (index, queue) in queues
-            .iter()
+            .iter_mut()
             .enumerate()
             .filter(|(_, queue)| queue.ring.ready())
         {
-            hand_over(self, index, queue, Addresses::Guest)?;
+            start_vring(self, index, queue, Addresses::Guest, log.is_some())?;
             sys::set_vhost_net_backend(&self.device, index, Some(&self.tap))?;
-            queue.kick.ring();
+            queue.kick.signal();
         }
         Ok(())
     }
 
-    fn process(&mut self, _: &mut [Virtqueue], _: &mut Poller) -> Result<(), Fault> {
+    fn process(&mut self, _: &mut [Virtqueue], _: &mut Poller) -> Result<(), DeviceError> {
         Ok(())
     }
 
-    fn stop(&mut self, queues: &mut [Virtqueue]) -> Result<(), Fault> {
+    fn stop(&mut self, queues: &mut [Virtqueue]) -> Result<(), DeviceError> {
         // Both queues must be stopped even if one of them cannot be read back.
         (0..2).try_for_each(|index| sys::set_vhost_net_backend(&self.device, index, None))?;
         let mut ready = queues
             .iter_mut()
             .enumerate()
             .filter(|(_, queue)| queue.ring.ready());
-        ready.try_for_each(|(index, queue)| take_back(self, index, queue))
+        ready.try_for_each(|(index, queue)| stop_vring(self, index, queue))
     }
 }

@@ -10,13 +10,15 @@ use virtio_bindings::virtio_config::*;
 use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
 use virtio_queue::{Queue, QueueState, QueueT};
 
-use super::Attachment;
+use super::TransportInputs;
 use crate::bus::read_bytes;
-use crate::irq::{Bell, Doorbell};
+use crate::disk::Disk;
+use crate::irq::{EventNotifier, IoEvent};
 use crate::lock;
-use crate::virtio::link::Notifier;
+use crate::state::State;
+use crate::virtio::context::VirtioInterrupt;
 use crate::virtio::{
-    DeviceState, Fault, Profile, QueueCounters, VirtioDevice, Virtqueue, has_feature,
+    DeviceCapabilities, DeviceError, QueueCounters, VirtioDevice, Virtqueue, has_feature,
 };
 
 /// A register that both transports have, wherever they keep it. Halves are 0 (low) and 1 (high).
@@ -48,7 +50,7 @@ struct QueueSetup {
     next_used: u16,
 }
 
-/// All that a reset clears.
+/// What the driver has set up. A reset clears all of it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct CoreState {
     status: u32,
@@ -61,30 +63,33 @@ pub struct CoreState {
 }
 
 impl CoreState {
-    fn fresh(profile: &Profile) -> Self {
+    fn fresh(capabilities: &DeviceCapabilities) -> Self {
         let setup = |&size| QueueSetup {
             size,
             ..QueueSetup::default()
         };
         Self {
-            queues: profile.queue_sizes.iter().map(setup).collect(),
+            queues: capabilities.queue_sizes.iter().map(setup).collect(),
             ..Self::default()
         }
     }
 }
 
-/// Where a queue's doorbell is, and which value rings it.
-pub(super) type DoorbellLayout = fn(base: u64, queue: usize) -> (u64, Option<u32>);
+/// The address that the driver writes to notify a queue, and the value if that address serves
+/// several queues.
+pub(super) type NotifyLayout = fn(base: u64, queue: usize) -> (u64, Option<u32>);
 
+/// The part of a transport that PCI and MMIO have in common. It starts and stops the device as the
+/// driver asks.
 pub struct Core {
-    parts: Attachment,
-    pub(super) profile: Profile,
+    inputs: TransportInputs,
+    pub(super) capabilities: DeviceCapabilities,
     state: CoreState,
-    notifier: Arc<dyn Notifier>,
-    kicks: Vec<Bell>,
+    interrupt: Arc<dyn VirtioInterrupt>,
+    kicks: Vec<EventNotifier>,
     counters: Vec<Arc<QueueCounters>>,
-    doorbell_layout: DoorbellLayout,
-    doorbells: Vec<Doorbell>,
+    notify_layout: NotifyLayout,
+    io_events: Vec<IoEvent>,
     base: Option<u64>,
     paused: bool,
     started: bool,
@@ -95,36 +100,36 @@ pub struct Core {
 impl Core {
     /// The core begins paused.
     pub(super) fn new(
-        parts: Attachment,
-        notifier: Arc<dyn Notifier>,
-        doorbell_layout: DoorbellLayout,
+        inputs: TransportInputs,
+        interrupt: Arc<dyn VirtioInterrupt>,
+        notify_layout: NotifyLayout,
         saved: Option<CoreState>,
     ) -> io::Result<Self> {
-        let profile = parts.device.profile();
+        let capabilities = inputs.device.capabilities();
         let restored = saved.is_some();
-        let mut state = saved.unwrap_or_else(|| CoreState::fresh(&profile));
+        let mut state = saved.unwrap_or_else(|| CoreState::fresh(&capabilities));
         let uses_missing_features = state.status & VIRTIO_CONFIG_S_FEATURES_OK != 0
-            && state.driver_features & !profile.features != 0;
-        if state.queues.len() != profile.queue_sizes.len() || uses_missing_features {
+            && state.driver_features & !capabilities.features != 0;
+        if state.queues.len() != capabilities.queue_sizes.len() || uses_missing_features {
             return Err(io::Error::other(
                 "it lacks queues or features that the saved guest uses",
             ));
         }
-        *lock(&parts.link.failure) = state.failure.take();
-        parts.link.notifier.get_or_init(|| notifier.clone());
+        *lock(&inputs.context.failure) = state.failure.take();
+        inputs.context.interrupt.get_or_init(|| interrupt.clone());
         Ok(Self {
             kicks: state
                 .queues
                 .iter()
-                .map(|_| Bell::new())
+                .map(|_| EventNotifier::new())
                 .collect::<io::Result<_>>()?,
             counters: state.queues.iter().map(|_| Arc::default()).collect(),
-            parts,
-            profile,
+            inputs,
+            capabilities,
             state,
-            notifier,
-            doorbell_layout,
-            doorbells: Vec::new(),
+            interrupt,
+            notify_layout,
+            io_events: Vec::new(),
             base: None,
             paused: true,
             started: false,
@@ -134,7 +139,7 @@ impl Core {
 
     /// The device, if it is a `D`.
     pub fn device<D: VirtioDevice>(&mut self) -> Option<&mut D> {
-        (&mut *self.parts.device as &mut dyn Any).downcast_mut()
+        (&mut *self.inputs.device as &mut dyn Any).downcast_mut()
     }
 
     pub fn counters(&self) -> Vec<Arc<QueueCounters>> {
@@ -150,38 +155,60 @@ impl Core {
         self.paused = false;
         self.start();
         if std::mem::take(&mut self.restored) && self.started {
-            (0..self.kicks.len()).for_each(|queue| self.notifier.queue_used(queue));
-            self.notifier.config_changed();
+            (0..self.kicks.len()).for_each(|queue| self.interrupt.queue_used(queue));
+            self.interrupt.config_changed();
         }
     }
 
-    pub fn save_device(&self) -> io::Result<DeviceState> {
-        self.parts.device.save()
+    pub(super) fn flush(&self) -> io::Result<()> {
+        self.inputs.device.flush()
     }
 
-    pub(super) fn save(&self) -> CoreState {
-        CoreState {
-            failure: self.parts.link.failure(),
+    /// The disk of a drive that the VMM serves itself.
+    pub fn disk(&mut self) -> Option<Arc<dyn Disk>> {
+        Some(self.inputs.device.image()?.disk.clone())
+    }
+
+    pub(super) fn set_locked(&mut self, is_locked: bool) -> io::Result<()> {
+        let image = self.inputs.device.image();
+        image.map_or(Ok(()), |image| image.locks.set_held(is_locked))
+    }
+
+    /// Why the device can never be saved, if that is so.
+    pub fn save_blocker(&self) -> Option<&'static str> {
+        self.inputs.device.save_blocker()
+    }
+
+    /// Saves the device under `id`, and returns what the transport is to save of the core.
+    pub(super) fn save(&self, id: &str, state: &mut State) -> io::Result<CoreState> {
+        if let Some(reason) = self.save_blocker() {
+            return Err(io::Error::new(io::ErrorKind::Unsupported, reason));
+        }
+        self.inputs.device.save(id, state)?;
+        Ok(CoreState {
+            failure: self.inputs.context.failure(),
             ..self.state.clone()
-        }
+        })
     }
 
     pub(super) fn read_config(&self, offset: u64, data: &mut [u8]) {
-        read_bytes(&self.parts.device.config(), offset, data);
+        read_bytes(&self.inputs.device.config(), offset, data);
     }
 
     pub(super) fn write_config(&mut self, offset: u64, data: &[u8]) {
-        self.parts.device.write_config(offset, data);
+        self.inputs.device.write_config(offset, data);
     }
 
-    /// A notification that did not come by a doorbell.
+    /// Passes on a notification that KVM did not deliver by an ioeventfd.
     pub(super) fn kick(&self, queue: usize) {
-        self.kicks.get(queue).into_iter().for_each(Bell::ring);
+        if let Some(kick) = self.kicks.get(queue) {
+            kick.signal();
+        }
     }
 
     pub(super) fn set_base(&mut self, base: Option<u64>) {
         self.base = base;
-        self.place_doorbells();
+        self.register_io_events();
     }
 
     pub(super) fn read(&self, register: Register) -> u32 {
@@ -191,15 +218,19 @@ impl Core {
         let queue = state.queues.get(selected).unwrap_or(&absent);
         match register {
             Register::DeviceFeaturesSelect => state.device_features_select,
-            Register::DeviceFeatures => half(self.profile.features, state.device_features_select),
+            Register::DeviceFeatures => {
+                half(self.capabilities.features, state.device_features_select)
+            }
             Register::DriverFeaturesSelect => state.driver_features_select,
             Register::DriverFeatures => half(state.driver_features, state.driver_features_select),
             Register::Status if self.has_failed() => state.status | VIRTIO_CONFIG_S_NEEDS_RESET,
             Register::Status => state.status,
-            Register::ConfigGeneration => self.parts.link.config_generation.load(Ordering::SeqCst),
+            Register::ConfigGeneration => {
+                self.inputs.context.config_generation.load(Ordering::SeqCst)
+            }
             Register::QueueSelect => state.queue_select,
             Register::QueueMaxSize => self
-                .profile
+                .capabilities
                 .queue_sizes
                 .get(selected)
                 .map_or(0, |&size| size.into()),
@@ -250,13 +281,14 @@ impl Core {
     }
 
     fn has_failed(&self) -> bool {
-        lock(&self.parts.link.failure).is_some()
+        lock(&self.inputs.context.failure).is_some()
     }
 
     /// Status bits are only ever added; a reset clears them.
     fn advance(&mut self, mut status: u32) {
         let accepted = self.state.driver_features;
-        if accepted & !self.profile.features != 0 || !has_feature(accepted, VIRTIO_F_VERSION_1) {
+        if accepted & !self.capabilities.features != 0 || !has_feature(accepted, VIRTIO_F_VERSION_1)
+        {
             status &= !VIRTIO_CONFIG_S_FEATURES_OK;
         }
         if (self.state.status | status) & VIRTIO_CONFIG_S_FEATURES_OK == 0 {
@@ -285,11 +317,11 @@ impl Core {
         // Drivers begin with a reset, which need not wait for a worker.
         if self.is_driver_ok() {
             self.stop();
-            self.parts.device.reset();
+            self.inputs.device.reset();
         }
-        *lock(&self.parts.link.failure) = None;
-        self.state = CoreState::fresh(&self.profile);
-        self.place_doorbells();
+        *lock(&self.inputs.context.failure) = None;
+        self.state = CoreState::fresh(&self.capabilities);
+        self.register_io_events();
     }
 
     fn start(&mut self) {
@@ -301,27 +333,30 @@ impl Core {
             .collect()
         {
             Ok(queues) => {
-                self.parts.device.start(self.state.driver_features, queues);
+                self.inputs.device.start(self.state.driver_features, queues);
                 self.started = true;
             }
-            Err(fault) => self.parts.link.fail(&fault),
+            Err(error) => self.inputs.context.fail(&error),
         }
-        if self.doorbells.is_empty() {
-            self.place_doorbells();
+        if self.io_events.is_empty() {
+            self.register_io_events();
         }
     }
 
     fn stop(&mut self) {
         if std::mem::take(&mut self.started) {
-            for (setup, queue) in self.state.queues.iter_mut().zip(self.parts.device.stop()) {
+            for (setup, queue) in self.state.queues.iter_mut().zip(self.inputs.device.stop()) {
                 setup.next_available = queue.ring.next_avail();
                 setup.next_used = queue.ring.next_used();
             }
         }
     }
 
-    fn open_queue(&self, index: usize) -> Result<Virtqueue, Fault> {
-        let (setup, max_size) = (&self.state.queues[index], self.profile.queue_sizes[index]);
+    fn open_queue(&self, index: usize) -> Result<Virtqueue, DeviceError> {
+        let (setup, max_size) = (
+            &self.state.queues[index],
+            self.capabilities.queue_sizes[index],
+        );
         let ring = match setup.ready {
             false => Queue::new(max_size)?,
             true => Queue::try_from(QueueState {
@@ -336,9 +371,9 @@ impl Core {
                 event_idx_enabled: has_feature(self.state.driver_features, VIRTIO_RING_F_EVENT_IDX),
             })?,
         };
-        let ram = self.parts.ram.clone();
+        let ram = self.inputs.ram.clone();
         if setup.ready && !ring.is_valid(&*ram) {
-            return Err(Fault::guest("a queue lies outside guest memory"));
+            return Err(DeviceError::guest("a queue lies outside guest memory"));
         }
         let (kick, counters) = (self.kicks[index].clone(), self.counters[index].clone());
         Ok(Virtqueue::new(
@@ -346,18 +381,19 @@ impl Core {
             ring,
             ram,
             kick,
-            self.notifier.clone(),
+            self.interrupt.clone(),
             counters,
         ))
     }
 
-    /// Doorbells only save time: without one, the write comes to `kick`.
-    fn place_doorbells(&mut self) {
-        for doorbell in self.doorbells.drain(..) {
-            if let Err(error) = self.parts.doorbells.detach(&doorbell) {
+    /// Has KVM signal the workers directly. That only saves time: without an ioeventfd, the write
+    /// exits to the VMM and comes to `kick`.
+    fn register_io_events(&mut self) {
+        for io_event in self.io_events.drain(..) {
+            if let Err(error) = self.inputs.io_events.detach(&io_event) {
                 log::warn!(
-                    "{}: cannot detach a doorbell: {error}",
-                    self.parts.link.name
+                    "{}: cannot remove an ioeventfd: {error}",
+                    self.inputs.context.name
                 );
             }
         }
@@ -371,17 +407,17 @@ impl Core {
             .enumerate()
             .filter(|(_, queue)| queue.ready)
         {
-            let (address, value) = (self.doorbell_layout)(base, index);
-            let doorbell = Doorbell {
+            let (address, value) = (self.notify_layout)(base, index);
+            let io_event = IoEvent {
                 address,
                 value,
-                bell: self.kicks[index].clone(),
+                notifier: self.kicks[index].clone(),
             };
-            match self.parts.doorbells.attach(&doorbell) {
-                Ok(()) => self.doorbells.push(doorbell),
+            match self.inputs.io_events.attach(&io_event) {
+                Ok(()) => self.io_events.push(io_event),
                 Err(error) => log::warn!(
-                    "{}: cannot attach a doorbell: {error}",
-                    self.parts.link.name
+                    "{}: cannot add an ioeventfd: {error}",
+                    self.inputs.context.name
                 ),
             }
         }

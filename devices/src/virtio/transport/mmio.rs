@@ -8,38 +8,44 @@ use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_mmio::*;
 
 use super::core::Register;
-use super::{Attachment, Core, CoreState, Transport, TransportState};
+use super::{Core, CoreState, TransportInputs, component_id};
 use crate::bus::{BusDevice, read_bytes, value_of};
-use crate::irq::Bell;
+use crate::device::Device;
+use crate::irq::EventNotifier;
 use crate::lock;
-use crate::virtio::link::Notifier;
+use crate::state::{State, Versioned};
+use crate::virtio::context::VirtioInterrupt;
 
+/// The saved state of an [`MmioTransport`].
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct MmioState {
     core: CoreState,
     interrupt_status: u32,
 }
 
-struct Line {
-    irq: Bell,
+impl Versioned for MmioState {}
+
+struct MmioInterrupt {
+    irq: EventNotifier,
     status: AtomicU32,
-    /// Someone rings `irq` who cannot set `status`.
-    rung_directly: AtomicBool,
+    /// A vhost back end signals `irq` and cannot set `status`, so a used queue is always assumed.
+    has_irqfd_user: AtomicBool,
 }
 
-impl Line {
+impl MmioInterrupt {
     fn raise(&self, cause: u32) {
         self.status.fetch_or(cause, Ordering::SeqCst);
-        self.irq.ring();
+        self.irq.signal();
     }
 
     fn status(&self) -> u32 {
-        let assumed = u32::from(self.rung_directly.load(Ordering::Relaxed)) * VIRTIO_MMIO_INT_VRING;
+        let assumed =
+            u32::from(self.has_irqfd_user.load(Ordering::Relaxed)) * VIRTIO_MMIO_INT_VRING;
         self.status.load(Ordering::SeqCst) | assumed
     }
 }
 
-impl Notifier for Line {
+impl VirtioInterrupt for MmioInterrupt {
     fn queue_used(&self, _: usize) {
         self.raise(VIRTIO_MMIO_INT_VRING);
     }
@@ -48,61 +54,84 @@ impl Notifier for Line {
         self.raise(VIRTIO_MMIO_INT_CONFIG);
     }
 
-    fn direct_bell(&self, _: usize) -> Option<Bell> {
-        self.rung_directly.store(true, Ordering::SeqCst);
+    fn irqfd(&self, _: usize) -> Option<EventNotifier> {
+        self.has_irqfd_user.store(true, Ordering::SeqCst);
         Some(self.irq.clone())
     }
 }
 
+/// A virtio device at a fixed address, with an interrupt pin of its own.
 pub struct MmioTransport {
     core: Mutex<Core>,
-    line: Arc<Line>,
+    interrupt: Arc<MmioInterrupt>,
 }
 
 impl MmioTransport {
     pub const LEN: u64 = 0x1000;
 
     pub fn new(
-        parts: Attachment,
+        inputs: TransportInputs,
         base: u64,
-        irq: Bell,
+        irq: EventNotifier,
         saved: Option<MmioState>,
     ) -> io::Result<Self> {
         let status = saved
             .as_ref()
             .map_or(0, |saved| saved.interrupt_status)
             .into();
-        let line = Arc::new(Line {
+        let interrupt = Arc::new(MmioInterrupt {
             irq,
             status,
-            rung_directly: false.into(),
+            has_irqfd_user: false.into(),
         });
-        let doorbell = |base, queue| {
+        let io_event = |base, queue| {
             (
                 base + u64::from(VIRTIO_MMIO_QUEUE_NOTIFY),
                 Some(queue as u32),
             )
         };
-        let mut core = Core::new(parts, line.clone(), doorbell, saved.map(|saved| saved.core))?;
+        let mut core = Core::new(
+            inputs,
+            interrupt.clone(),
+            io_event,
+            saved.map(|saved| saved.core),
+        )?;
         core.set_base(Some(base));
         Ok(Self {
             core: Mutex::new(core),
-            line,
+            interrupt,
         })
+    }
+
+    pub(super) fn core(&self) -> MutexGuard<'_, Core> {
+        lock(&self.core)
     }
 }
 
-impl Transport for MmioTransport {
-    fn core(&self) -> MutexGuard<'_, Core> {
-        lock(&self.core)
+impl Device for MmioTransport {
+    fn pause(&self) {
+        self.core().pause();
     }
 
-    fn save(&self) -> TransportState {
-        let interrupt_status = self.line.status.load(Ordering::SeqCst);
-        TransportState::Mmio(MmioState {
-            core: self.core().save(),
-            interrupt_status,
-        })
+    fn resume(&self) {
+        self.core().resume();
+    }
+
+    fn flush(&self) -> io::Result<()> {
+        self.core().flush()
+    }
+
+    fn set_locked(&self, is_locked: bool) -> io::Result<()> {
+        self.core().set_locked(is_locked)
+    }
+
+    fn save(&self, id: &str, state: &mut State) -> io::Result<()> {
+        let saved = MmioState {
+            core: self.core().save(id, state)?,
+            interrupt_status: self.interrupt.status.load(Ordering::SeqCst),
+        };
+        state.put(&component_id(id), &saved);
+        Ok(())
     }
 }
 
@@ -136,9 +165,9 @@ impl BusDevice for MmioTransport {
         let value = match offset as u32 {
             VIRTIO_MMIO_MAGIC_VALUE => u32::from_le_bytes(*b"virt"),
             VIRTIO_MMIO_VERSION => 2,
-            VIRTIO_MMIO_DEVICE_ID => self.core().profile.device_id,
+            VIRTIO_MMIO_DEVICE_ID => self.core().capabilities.device_id,
             VIRTIO_MMIO_VENDOR_ID => u32::from_le_bytes(*b"HUSK"),
-            VIRTIO_MMIO_INTERRUPT_STATUS => self.line.status(),
+            VIRTIO_MMIO_INTERRUPT_STATUS => self.interrupt.status(),
             // There are no shared memory regions.
             VIRTIO_MMIO_SHM_LEN_LOW..=VIRTIO_MMIO_SHM_BASE_HIGH => u32::MAX,
             offset => core_register(offset).map_or(0, |register| self.core().read(register)),
@@ -159,8 +188,10 @@ impl BusDevice for MmioTransport {
         }
         match offset {
             VIRTIO_MMIO_QUEUE_NOTIFY => self.core().kick(value as usize),
-            VIRTIO_MMIO_INTERRUPT_ACK => drop(self.line.status.fetch_and(!value, Ordering::SeqCst)),
-            VIRTIO_MMIO_STATUS if value == 0 => self.line.status.store(0, Ordering::SeqCst),
+            VIRTIO_MMIO_INTERRUPT_ACK => {
+                self.interrupt.status.fetch_and(!value, Ordering::SeqCst);
+            }
+            VIRTIO_MMIO_STATUS if value == 0 => self.interrupt.status.store(0, Ordering::SeqCst),
             _ => {}
         }
     }

@@ -3,36 +3,36 @@
 mod core;
 mod mmio;
 mod pci;
+mod pci_interrupt;
 
+use std::any::Any;
 use std::sync::{Arc, MutexGuard};
-
-use serde::{Deserialize, Serialize};
 
 pub use self::core::{Core, CoreState};
 pub use mmio::{MmioState, MmioTransport};
-pub use pci::{PciState, PciTransport};
+pub use pci::{PciResources, PciState, PciTransport};
 
-use super::{Link, VirtioDevice};
+use super::{DeviceContext, VirtioDevice};
 use crate::GuestRam;
-use crate::irq::Doorbells;
+use crate::device::Device;
+use crate::irq::IoEventRegistry;
 
-/// A device, with all that any transport needs to run it.
-pub struct Attachment {
+/// A virtio device, with all that any transport needs to run it.
+pub struct TransportInputs {
     pub device: Box<dyn VirtioDevice>,
-    pub link: Arc<Link>,
+    pub context: Arc<DeviceContext>,
     pub ram: Arc<GuestRam>,
-    pub doorbells: Arc<dyn Doorbells>,
+    pub io_events: Arc<dyn IoEventRegistry>,
 }
 
-/// The VMM's side of a transport.
-pub trait Transport: Send + Sync {
-    fn core(&self) -> MutexGuard<'_, Core>;
-    /// The core must be paused.
-    fn save(&self) -> TransportState;
+/// The id under which the transport of the device `id` is saved.
+pub fn component_id(id: &str) -> String {
+    format!("{id}/transport")
 }
 
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub enum TransportState {
-    Mmio(MmioState),
-    Pci(PciState),
+/// Locks the core of a device, if it is a virtio device.
+pub fn core_of(device: &dyn Device) -> Option<MutexGuard<'_, Core>> {
+    let device: &dyn Any = device;
+    let on_pci = device.downcast_ref().map(PciTransport::core);
+    on_pci.or_else(|| device.downcast_ref().map(MmioTransport::core))
 }

@@ -1,20 +1,25 @@
 //! virtio over PCI (virtio 1.2, section 4.1).
 
 use std::io;
-use std::ops::Range;
-use std::sync::atomic::{AtomicU8, AtomicU16, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use serde::{Deserialize, Serialize};
-use virtio_bindings::virtio_ids::{VIRTIO_ID_BLOCK, VIRTIO_ID_CONSOLE, VIRTIO_ID_NET};
+use virtio_bindings::virtio_ids::{
+    VIRTIO_ID_BLOCK, VIRTIO_ID_CONSOLE, VIRTIO_ID_INPUT, VIRTIO_ID_NET, VIRTIO_ID_SCSI,
+};
 
 use super::core::Register;
-use super::{Attachment, Core, CoreState, Transport, TransportState};
-use crate::bus::{BusDevice, read_bytes, value_of};
-use crate::irq::{Bell, MsiRouter};
+use super::pci_interrupt::PciInterrupt;
+use super::{Core, CoreState, TransportInputs, component_id};
+use crate::bus::{read_bytes, value_of};
+use crate::device::Device;
+use crate::irq::{LevelIrq, MsiRouter};
 use crate::lock;
-use crate::pci::{ConfigSpace, Identity, Msix, MsixState, PciFunction};
-use crate::virtio::link::Notifier;
+use crate::pci::{Bar, BarKind, ConfigSpace, Identity, Msix, MsixState, PciFunction};
+use crate::state::{State, Versioned};
+
+const RED_HAT: u16 = 0x1af4;
 
 // The BAR has a page for each of these.
 const PAGE: u64 = 0x1000;
@@ -33,68 +38,39 @@ const QUEUE_NOTIFY_OFFSET: u64 = 0x1e;
 const COMMON_LEN: u64 = 0x38;
 
 const NOTIFY_STRIDE: u64 = 4;
-const NO_VECTOR: u16 = 0xffff;
 const VENDOR_CAPABILITY: u8 = 0x09;
 
+/// The saved state of a [`PciTransport`].
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct PciState {
     core: CoreState,
     config_space: Vec<u8>,
     msix: MsixState,
     vectors: Vec<u16>,
+    #[serde(default)]
+    has_intx: bool,
+    #[serde(default)]
+    isr: u8,
 }
 
-struct Vectors {
-    bells: Vec<Bell>,
-    /// The vector of configuration changes, then that of each queue.
-    assigned: Vec<AtomicU16>,
-    isr: AtomicU8,
+impl Versioned for PciState {}
+
+/// What the machine gives to a device on PCI.
+pub struct PciResources {
+    /// Without an address, the guest or its firmware places the BAR.
+    pub bar_address: Option<u64>,
+    pub msi: Arc<dyn MsiRouter>,
+    pub intx: LevelIrq,
 }
 
-impl Vectors {
-    fn get(&self, source: usize) -> u16 {
-        self.assigned
-            .get(source)
-            .map_or(NO_VECTOR, |vector| vector.load(Ordering::Relaxed))
-    }
-
-    fn assign(&self, source: usize, vector: u16) {
-        if let Some(assigned) = self.assigned.get(source) {
-            let exists = usize::from(vector) < self.bells.len();
-            assigned.store(if exists { vector } else { NO_VECTOR }, Ordering::Relaxed);
-        }
-    }
-
-    fn bell(&self, source: usize) -> Option<&Bell> {
-        self.bells.get(usize::from(self.get(source)))
-    }
-
-    /// There is no INTx line: a driver without a vector polls.
-    fn raise(&self, source: usize, isr_bit: u8) {
-        self.isr.fetch_or(isr_bit, Ordering::SeqCst);
-        self.bell(source).into_iter().for_each(Bell::ring);
-    }
-}
-
-impl Notifier for Vectors {
-    fn queue_used(&self, queue: usize) {
-        self.raise(queue + 1, 1);
-    }
-
-    fn config_changed(&self) {
-        self.raise(0, 2);
-    }
-
-    fn direct_bell(&self, queue: usize) -> Option<Bell> {
-        self.bell(queue + 1).cloned()
-    }
-}
-
+/// A virtio device as a PCI function, with all its registers in one BAR.
 pub struct PciTransport {
     core: Mutex<Core>,
     config_space: Mutex<ConfigSpace>,
     msix: Mutex<Msix>,
-    vectors: Arc<Vectors>,
+    interrupt: Arc<PciInterrupt>,
+    /// The guest has turned bus mastering off, after it had been on.
+    released: AtomicBool,
     msix_capability: usize,
     /// The capability through which the BAR can be reached from configuration space.
     window_capability: usize,
@@ -103,55 +79,70 @@ pub struct PciTransport {
 impl PciTransport {
     pub const BAR_LEN: u64 = 8 * PAGE;
 
-    /// Without an `address`, firmware places the BAR.
     pub fn new(
-        parts: Attachment,
-        address: Option<u32>,
-        router: Arc<dyn MsiRouter>,
+        inputs: TransportInputs,
+        resources: PciResources,
         saved: Option<PciState>,
     ) -> io::Result<Self> {
-        let profile = parts.device.profile();
-        let sources = profile.queue_sizes.len() + 1;
-        let vectors = Arc::new(Vectors {
-            bells: (0..sources)
-                .map(|_| Bell::new())
-                .collect::<io::Result<_>>()?,
-            assigned: (0..sources).map(|_| NO_VECTOR.into()).collect(),
-            isr: 0.into(),
-        });
-        let mut space = ConfigSpace::new(&identity(profile.device_id));
-        space.add_bar(Self::BAR_LEN as u32, address);
-        let window_capability = add_virtio_capabilities(&mut space, parts.device.config().len());
+        let capabilities = inputs.device.capabilities();
+        let sources = capabilities.queue_sizes.len() + 1;
+        let (has_intx, isr) = saved
+            .as_ref()
+            .map_or((true, 0), |saved| (saved.has_intx, saved.isr));
+        let intx = has_intx.then_some(resources.intx);
+        let interrupt = Arc::new(PciInterrupt::new(sources, intx, isr)?);
+
+        let mut space = ConfigSpace::new(&identity(capabilities.device_id));
+        space.add_bar(0, BarKind::Memory32, Self::BAR_LEN);
+        if let Some(address) = resources.bar_address {
+            space.assign_bar(0, address);
+        }
+        if has_intx {
+            space.add_interrupt_pin();
+        }
+        let window_capability = add_virtio_capabilities(&mut space, inputs.device.config().len());
         let msix_capability = add_msix_capability(&mut space, sources);
 
         let saved = saved.map(|saved| {
             space.write(0, &saved.config_space);
-            (0..)
-                .zip(saved.vectors)
-                .for_each(|(source, vector)| vectors.assign(source, vector));
+            for (source, vector) in saved.vectors.into_iter().enumerate() {
+                interrupt.set_vector(source, vector);
+            }
             (saved.core, saved.msix)
         });
         let (core, msix) = saved.unzip();
-        let mut msix = Msix::new(vectors.bells.clone(), router, msix);
+        let mut msix = Msix::new(interrupt.notifiers.clone(), resources.msi, msix);
         msix.set_control(space.get(msix_capability + 2, 2) as u16);
-        let doorbell = |base, queue| (base + NOTIFY * PAGE + queue as u64 * NOTIFY_STRIDE, None);
+        let notify = |base, queue| (base + NOTIFY * PAGE + queue as u64 * NOTIFY_STRIDE, None);
         Ok(Self {
-            core: Mutex::new(Core::new(parts, vectors.clone(), doorbell, core)?),
+            core: Mutex::new(Core::new(inputs, interrupt.clone(), notify, core)?),
             config_space: Mutex::new(space),
             msix: Mutex::new(msix),
-            vectors,
+            interrupt,
+            released: false.into(),
             msix_capability,
             window_capability,
         })
+    }
+
+    pub(super) fn core(&self) -> MutexGuard<'_, Core> {
+        lock(&self.core)
+    }
+
+    fn configure_interrupts(&self, space: &ConfigSpace) {
+        let mut msix = lock(&self.msix);
+        msix.set_control(space.get(self.msix_capability + 2, 2) as u16);
+        self.interrupt
+            .configure(msix.is_enabled(), space.is_intx_disabled());
     }
 
     fn read_common(&self, offset: u64) -> u32 {
         let core = self.core();
         let queue = core.read(Register::QueueSelect);
         match offset {
-            CONFIG_VECTOR => self.vectors.get(0).into(),
-            QUEUE_COUNT => core.profile.queue_sizes.len() as u32,
-            QUEUE_VECTOR => self.vectors.get(queue as usize + 1).into(),
+            CONFIG_VECTOR => self.interrupt.vector(0).into(),
+            QUEUE_COUNT => core.capabilities.queue_sizes.len() as u32,
+            QUEUE_VECTOR => self.interrupt.vector(queue as usize + 1).into(),
             QUEUE_NOTIFY_OFFSET => queue,
             _ => core_register(offset).map_or(0, |register| core.read(register)),
         }
@@ -161,13 +152,11 @@ impl PciTransport {
         let mut core = self.core();
         let queue = core.read(Register::QueueSelect) as usize;
         match (offset, core_register(offset)) {
-            (CONFIG_VECTOR, _) => self.vectors.assign(0, value as u16),
-            (QUEUE_VECTOR, _) => self.vectors.assign(queue + 1, value as u16),
+            (CONFIG_VECTOR, _) => self.interrupt.set_vector(0, value as u16),
+            (QUEUE_VECTOR, _) => self.interrupt.set_vector(queue + 1, value as u16),
             (_, Some(Register::Status)) if value == 0 => {
                 core.write(Register::Status, 0);
-                (0..self.vectors.bells.len())
-                    .for_each(|source| self.vectors.assign(source, NO_VECTOR));
-                self.vectors.isr.store(0, Ordering::SeqCst);
+                self.interrupt.reset();
             }
             (_, Some(register)) => core.write(register, value),
             _ => {}
@@ -186,16 +175,18 @@ fn identity(device_id: u32) -> Identity {
     let class = match device_id {
         VIRTIO_ID_NET => 0x02_0000,
         VIRTIO_ID_BLOCK => 0x01_8000,
+        VIRTIO_ID_SCSI => 0x01_0000,
         VIRTIO_ID_CONSOLE => 0x07_8000,
+        VIRTIO_ID_INPUT => 0x09_8000,
         _ => 0xff_0000,
     };
     let device = 0x1040 + device_id as u16;
     Identity {
-        vendor: ConfigSpace::RED_HAT,
+        vendor: RED_HAT,
         device,
         revision: 1,
         class,
-        subsystem: 0x1100,
+        subsystem: Some((RED_HAT, 0x1100)),
     }
 }
 
@@ -250,25 +241,49 @@ fn core_register(offset: u64) -> Option<Register> {
     })
 }
 
-impl Transport for PciTransport {
-    fn core(&self) -> MutexGuard<'_, Core> {
-        lock(&self.core)
+impl Device for PciTransport {
+    fn pause(&self) {
+        self.core().pause();
     }
 
-    fn save(&self) -> TransportState {
-        TransportState::Pci(PciState {
-            core: self.core().save(),
+    /// INTx is first raised here, because a restore sets the interrupt controller after the devices.
+    fn resume(&self) {
+        self.configure_interrupts(&lock(&self.config_space));
+        self.core().resume();
+    }
+
+    fn flush(&self) -> io::Result<()> {
+        self.core().flush()
+    }
+
+    fn set_locked(&self, is_locked: bool) -> io::Result<()> {
+        self.core().set_locked(is_locked)
+    }
+
+    fn is_released(&self) -> bool {
+        self.released.load(Ordering::SeqCst)
+    }
+
+    fn save(&self, id: &str, state: &mut State) -> io::Result<()> {
+        let core = self.core().save(id, state)?;
+        let sources = 0..self.interrupt.notifiers.len();
+        let saved = PciState {
+            core,
             config_space: lock(&self.config_space).save(),
             msix: lock(&self.msix).save(),
-            vectors: (0..self.vectors.bells.len())
-                .map(|source| self.vectors.get(source))
+            vectors: sources
+                .map(|source| self.interrupt.vector(source))
                 .collect(),
-        })
+            has_intx: self.interrupt.has_intx(),
+            isr: self.interrupt.isr(),
+        };
+        state.put(&component_id(id), &saved);
+        Ok(())
     }
 }
 
-impl BusDevice for PciTransport {
-    fn read(&self, offset: u64, data: &mut [u8]) {
+impl PciFunction for PciTransport {
+    fn read_bar(&self, _: usize, offset: u64, data: &mut [u8]) {
         let (page, offset) = (offset / PAGE, offset % PAGE);
         match page {
             // Some drivers move a 64-bit field in one access.
@@ -278,7 +293,7 @@ impl BusDevice for PciTransport {
                 .for_each(|(offset, word)| {
                     read_bytes(&self.read_common(offset).to_le_bytes(), 0, word);
                 }),
-            ISR => read_bytes(&[self.vectors.isr.swap(0, Ordering::SeqCst)], offset, data),
+            ISR => read_bytes(&[self.interrupt.take_isr()], offset, data),
             DEVICE => self.core().read_config(offset, data),
             MSIX_TABLE => lock(&self.msix).read_table(offset, data),
             MSIX_PENDING => lock(&self.msix).read_pending(offset as usize, data),
@@ -286,7 +301,7 @@ impl BusDevice for PciTransport {
         }
     }
 
-    fn write(&self, offset: u64, data: &[u8]) {
+    fn write_bar(&self, _: usize, offset: u64, data: &[u8]) {
         let (page, offset) = (offset / PAGE, offset % PAGE);
         match page {
             COMMON => (offset..)
@@ -301,35 +316,40 @@ impl BusDevice for PciTransport {
             _ => {}
         }
     }
-}
 
-impl PciFunction for PciTransport {
     fn read_config(&self, offset: usize, data: &mut [u8]) {
-        match self.windowed(offset, data.len()) {
-            Some((target, len)) => self.read(target, &mut data[..len]),
-            None => lock(&self.config_space).read(offset, data),
+        if let Some((target, len)) = self.windowed(offset, data.len()) {
+            return self.read_bar(0, target, &mut data[..len]);
         }
+        let mut space = lock(&self.config_space);
+        space.set_interrupt_status(self.interrupt.is_intx_pending());
+        space.read(offset, data);
+        // The bit follows the ISR register, and is not to be saved beside it.
+        space.set_interrupt_status(false);
     }
 
     fn write_config(&self, offset: usize, data: &[u8]) {
         if let Some((target, len)) = self.windowed(offset, data.len()) {
-            return self.write(target, &data[..len]);
+            return self.write_bar(0, target, &data[..len]);
         }
         let mut space = lock(&self.config_space);
         let was_bus_master = space.is_bus_master();
         space.write(offset, data);
-        lock(&self.msix).set_control(space.get(self.msix_capability + 2, 2) as u16);
+        self.configure_interrupts(&space);
         // This is how Linux stops a device before kexec gives its buffers to the next kernel.
         if was_bus_master && !space.is_bus_master() {
             self.core().write(Register::Status, 0);
         }
+        if was_bus_master != space.is_bus_master() {
+            self.released.store(was_bus_master, Ordering::SeqCst);
+        }
     }
 
-    fn bar(&self) -> Option<Range<u64>> {
-        lock(&self.config_space).bar()
+    fn bars(&self) -> Vec<Bar> {
+        lock(&self.config_space).bars()
     }
 
-    fn set_mapped(&self, address: Option<u64>) {
+    fn bar_mapped(&self, _: usize, address: Option<u64>) {
         self.core().set_base(address);
     }
 }

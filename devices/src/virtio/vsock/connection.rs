@@ -15,6 +15,7 @@ use crate::backlog::Backlog;
 /// Linux drops a packet that carries more.
 const MAX_PAYLOAD: usize = 64 << 10;
 
+/// How far a connection has come in its life.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Phase {
     /// The guest is to be told that the host wants a connection.
@@ -29,9 +30,10 @@ pub enum Phase {
     Draining,
 }
 
+/// A guest's socket, joined to a Unix socket on the host.
 pub struct Connection {
     pub stream: UnixStream,
-    pub ports: Ports,
+    pub ports: PortPair,
     pub phase: Phase,
     /// From the guest, for the host.
     pub backlog: Backlog,
@@ -54,7 +56,7 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn new(stream: UnixStream, ports: Ports, phase: Phase, window: u32) -> Self {
+    pub fn new(stream: UnixStream, ports: PortPair, phase: Phase, window: u32) -> Self {
         // The kernel doubles it. What fits there needs no copy into the backlog.
         let _ = rustix::net::sockopt::set_socket_send_buffer_size(&stream, window as usize);
         Self {

@@ -1,7 +1,7 @@
 //! virtio-vsock, carried over Unix sockets as Firecracker does it.
 //!
 //! A host client connects to the listener, sends `CONNECT <port>\n`, and reads `OK <port>\n`.
-//! A guest that connects to a port of the host reaches whatever the dialer gives.
+//! A guest that connects to a port of the host reaches whatever the [`Connector`] gives.
 
 mod connection;
 mod muxer;
@@ -17,17 +17,25 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 use muxer::Muxer;
 
 use super::worker::Worker;
-use super::{DeviceState, Link, Profile, VirtioDevice, Virtqueue};
+use super::{DeviceCapabilities, DeviceContext, VirtioDevice, Virtqueue};
+use crate::state::{State, Versioned};
 
 /// Connects to the host's side of a port, without blocking.
-pub type Dialer = Box<dyn Fn(u32) -> io::Result<UnixStream> + Send>;
+pub type Connector = Box<dyn Fn(u32) -> io::Result<UnixStream> + Send>;
 
-/// Connections are not saved: a restored guest is told that they are gone.
+/// The saved state of a [`Vsock`]. Connections are not in it: a restored guest is told that they
+/// are gone.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct VsockState {
     next_host_port: u32,
+    /// Nothing in the guest will answer a connection, so none must be left waiting.
+    #[serde(default)]
+    lacks_driver: bool,
 }
 
+impl Versioned for VsockState {}
+
+/// A device that carries stream sockets between the guest and the host.
 pub struct Vsock {
     worker: Worker<Muxer>,
     guest_cid: u64,
@@ -36,15 +44,15 @@ pub struct Vsock {
 impl Vsock {
     /// `listener` must be non-blocking.
     pub fn new(
-        link: Arc<Link>,
+        context: Arc<DeviceContext>,
         guest_cid: u32,
         listener: UnixListener,
-        dialer: Dialer,
+        dialer: Connector,
         saved: Option<VsockState>,
     ) -> io::Result<Self> {
-        let muxer = Muxer::new(link.clone(), guest_cid.into(), listener, dialer, saved);
+        let muxer = Muxer::new(context.clone(), guest_cid.into(), listener, dialer, saved);
         Ok(Self {
-            worker: Worker::spawn(&link, link.name.clone(), muxer)?,
+            worker: Worker::spawn(&context, context.name.clone(), muxer)?,
             guest_cid: guest_cid.into(),
         })
     }
@@ -57,8 +65,8 @@ impl Vsock {
 }
 
 impl VirtioDevice for Vsock {
-    fn profile(&self) -> Profile {
-        Profile::new(VIRTIO_ID_VSOCK, 0, vec![256; 3])
+    fn capabilities(&self) -> DeviceCapabilities {
+        DeviceCapabilities::new(VIRTIO_ID_VSOCK, 0, vec![256; 3])
     }
 
     fn config(&self) -> Vec<u8> {
@@ -77,8 +85,8 @@ impl VirtioDevice for Vsock {
         self.worker.post(Muxer::reset);
     }
 
-    fn save(&self) -> io::Result<DeviceState> {
-        self.worker
-            .call(|muxer, _| DeviceState::Vsock(muxer.save()))
+    fn save(&self, id: &str, state: &mut State) -> io::Result<()> {
+        state.put(id, &self.worker.call(|muxer, _| muxer.save())?);
+        Ok(())
     }
 }

@@ -11,11 +11,12 @@ use zerocopy::IntoBytes;
 
 use super::connection::{Connection, Phase};
 use super::packet::*;
-use super::{Dialer, VsockState};
-use crate::platform::{Channel, Report, Role};
+use super::{Connector, VsockState};
+use crate::event::{Channel, MachineEvent};
+use crate::thread::ThreadRole;
 use crate::virtio::poller::Poller;
 use crate::virtio::worker::Backend;
-use crate::virtio::{Fault, Link, Virtqueue};
+use crate::virtio::{DeviceContext, DeviceError, Virtqueue};
 
 const RX: usize = 0;
 const TX: usize = 1;
@@ -26,18 +27,18 @@ const FIRST_HOST_PORT: u32 = 1 << 30;
 
 const MAX_CONNECTIONS: usize = 1024;
 /// Host clients that have not named a port yet. One more pushes out the oldest.
-const MAX_CALLERS: usize = 64;
+const MAX_HANDSHAKES: usize = 64;
 /// How much the guest may send ahead of the host's reading. Only so many connections get the large
 /// window, which with a quarter more for reading ahead bounds the memory of them all to 39 MiB.
 const LARGE_WINDOW: u32 = 256 << 10;
 const SMALL_WINDOW: u32 = 16 << 10;
 const LARGE_WINDOWS: usize = 64;
-/// With this many refusals waiting for buffers, the guest's packets are left in their queue.
-const MAX_REFUSALS: usize = 256;
+/// With this many reset packets waiting for buffers, the guest's packets are left in their queue.
+const MAX_PENDING_RESETS: usize = 256;
 
 /// A restored guest must drop its old connections before it hears of new ones, or it would drop
 /// those too.
-enum Restore {
+enum TransportReset {
     Unannounced,
     /// The guest has acted once it gives the event's buffer back, which moves its index.
     Announced {
@@ -47,52 +48,53 @@ enum Restore {
     Done,
 }
 
+/// The backend of the vsock device. It owns every connection.
 pub struct Muxer {
-    link: Arc<Link>,
+    context: Arc<DeviceContext>,
     guest_cid: u64,
     listener: UnixListener,
-    dialer: Dialer,
-    /// Both by token. A caller has the start of its line.
-    callers: BTreeMap<u32, (UnixStream, Vec<u8>)>,
+    dialer: Connector,
+    /// Both by epoll token. A handshake holds as much of its `CONNECT` line as has come.
+    handshakes: BTreeMap<u32, (UnixStream, Vec<u8>)>,
     connections: BTreeMap<u32, Connection>,
-    tokens: BTreeMap<Ports, u32>,
+    tokens: BTreeMap<PortPair, u32>,
     /// Connections with something for the guest. They take turns from `last_served` on.
     waiting: BTreeSet<u32>,
     last_served: u32,
-    refusals: VecDeque<Ports>,
+    pending_resets: VecDeque<PortPair>,
 
     last_token: u32,
     next_host_port: u32,
     has_driver: bool,
-    restore: Restore,
+    restore: TransportReset,
 }
 
 impl Muxer {
     pub fn new(
-        link: Arc<Link>,
+        context: Arc<DeviceContext>,
         guest_cid: u64,
         listener: UnixListener,
-        dialer: Dialer,
+        dialer: Connector,
         saved: Option<VsockState>,
     ) -> Self {
         Self {
-            link,
+            context,
             guest_cid,
             listener,
             dialer,
-            callers: BTreeMap::new(),
+            handshakes: BTreeMap::new(),
             connections: BTreeMap::new(),
             tokens: BTreeMap::new(),
             waiting: BTreeSet::new(),
             last_served: 0,
-            refusals: VecDeque::new(),
+            pending_resets: VecDeque::new(),
 
             last_token: LISTENER,
-            has_driver: saved.is_some(),
+            has_driver: saved.as_ref().is_some_and(|saved| !saved.lacks_driver),
             restore: if saved.is_some() {
-                Restore::Unannounced
+                TransportReset::Unannounced
             } else {
-                Restore::Done
+                TransportReset::Done
             },
             next_host_port: saved.map_or(FIRST_HOST_PORT, |saved| saved.next_host_port),
         }
@@ -101,6 +103,7 @@ impl Muxer {
     pub fn save(&self) -> VsockState {
         VsockState {
             next_host_port: self.next_host_port,
+            lacks_driver: !self.has_driver,
         }
     }
 
@@ -110,13 +113,13 @@ impl Muxer {
                 connection.phase = Phase::Draining
             });
         }
-        self.refusals.clear();
-        (self.has_driver, self.restore) = (false, Restore::Done);
+        self.pending_resets.clear();
+        (self.has_driver, self.restore) = (false, TransportReset::Done);
     }
 
     pub fn connect_to_guest(&mut self, port: u32, stream: UnixStream, poller: &mut Poller) {
         let ports = loop {
-            let ports = Ports {
+            let ports = PortPair {
                 host: self.next_host_port,
                 guest: port,
             };
@@ -134,7 +137,7 @@ impl Muxer {
         loop {
             self.last_token = self.last_token % (Poller::WAKE - 1) + 1;
             let token = self.last_token;
-            if !self.connections.contains_key(&token) && !self.callers.contains_key(&token) {
+            if !self.connections.contains_key(&token) && !self.handshakes.contains_key(&token) {
                 stream.set_nonblocking(true).ok()?;
                 return poller
                     .watch(stream, token, Poller::STREAM)
@@ -147,7 +150,7 @@ impl Muxer {
     fn add(
         &mut self,
         stream: UnixStream,
-        ports: Ports,
+        ports: PortPair,
         phase: Phase,
         poller: &mut Poller,
     ) -> Option<u32> {
@@ -203,21 +206,21 @@ impl Muxer {
 
     fn accept(&mut self, poller: &mut Poller) {
         while let Ok((stream, _)) = self.listener.accept() {
-            if self.callers.len() == MAX_CALLERS
-                && let Some((_, (oldest, _))) = self.callers.pop_first()
+            if self.handshakes.len() == MAX_HANDSHAKES
+                && let Some((_, (oldest, _))) = self.handshakes.pop_first()
             {
                 poller.unwatch(&oldest);
             }
             if let Some(token) = self.watch(&stream, poller) {
-                self.callers.insert(token, (stream, Vec::new()));
-                self.hear_caller(token, poller);
+                self.handshakes.insert(token, (stream, Vec::new()));
+                self.read_handshake(token, poller);
             }
         }
     }
 
     /// Reads byte by byte, since what follows the line belongs to the guest.
-    fn hear_caller(&mut self, token: u32, poller: &mut Poller) {
-        let Some((mut stream, mut line)) = self.callers.remove(&token) else {
+    fn read_handshake(&mut self, token: u32, poller: &mut Poller) {
+        let Some((mut stream, mut line)) = self.handshakes.remove(&token) else {
             return;
         };
         while line.len() < 32 && !line.ends_with(b"\n") {
@@ -225,7 +228,7 @@ impl Muxer {
             match stream.read(&mut byte) {
                 Ok(1) => line.extend(byte),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                    self.callers.insert(token, (stream, line));
+                    self.handshakes.insert(token, (stream, line));
                     return;
                 }
                 _ => break,
@@ -237,24 +240,24 @@ impl Muxer {
         }
     }
 
-    fn transmit(&mut self, queue: &mut Virtqueue, poller: &mut Poller) -> Result<(), Fault> {
-        while self.refusals.len() < MAX_REFUSALS
+    fn transmit(&mut self, queue: &mut Virtqueue, poller: &mut Poller) -> Result<(), DeviceError> {
+        while self.pending_resets.len() < MAX_PENDING_RESETS
             && let Some(chain) = queue.pop()?
         {
             let header: Header = chain
                 .readable
                 .read_value(0)
-                .ok_or(Fault::guest("a vsock packet has no header"))?;
+                .ok_or(DeviceError::guest("a vsock packet has no header"))?;
             let payload = chain
                 .readable
                 .slice(HEADER_LEN..HEADER_LEN + header.len as usize);
             if payload.len() != header.len as usize {
-                return Err(Fault::guest(
+                return Err(DeviceError::guest(
                     "a vsock packet is shorter than its header says",
                 ));
             }
             if (header.source_cid, header.target_cid) == (self.guest_cid, HOST_CID) {
-                let ports = Ports {
+                let ports = PortPair {
                     host: header.target_port,
                     guest: header.source_port,
                 };
@@ -268,7 +271,7 @@ impl Muxer {
                         self.update(token, poller, |to| to.guest_packet(&header, &payload));
                     }
                     None if header.op == RESET => {}
-                    None => self.refusals.push_back(ports),
+                    None => self.pending_resets.push_back(ports),
                 }
             }
             queue.complete(chain.head, 0)?;
@@ -276,25 +279,27 @@ impl Muxer {
         Ok(())
     }
 
-    fn connect_to_host(&mut self, ports: Ports, poller: &mut Poller) -> Option<u32> {
+    fn connect_to_host(&mut self, ports: PortPair, poller: &mut Poller) -> Option<u32> {
         let Ok(stream) = (self.dialer)(ports.host) else {
-            self.link
-                .platform
-                .report(Report::Knock(Channel::Vsock(ports.host)));
+            self.context
+                .events
+                .report(MachineEvent::GuestConnected(Channel::Vsock(ports.host)));
             return None;
         };
         self.add(stream, ports, Phase::Responding, poller)
     }
 
-    fn receive(&mut self, queue: &mut Virtqueue, poller: &mut Poller) -> Result<(), Fault> {
-        while !(self.refusals.is_empty() && self.waiting.is_empty())
+    fn receive(&mut self, queue: &mut Virtqueue, poller: &mut Poller) -> Result<(), DeviceError> {
+        while !(self.pending_resets.is_empty() && self.waiting.is_empty())
             && let Some(chain) = queue.pop()?
         {
             let payload = chain.writable.slice(HEADER_LEN..usize::MAX);
             if payload.is_empty() {
-                return Err(Fault::guest("a vsock receive buffer has no room for data"));
+                return Err(DeviceError::guest(
+                    "a vsock receive buffer has no room for data",
+                ));
             }
-            let refusal = self.refusals.pop_front().map(|ports| {
+            let refusal = self.pending_resets.pop_front().map(|ports| {
                 (
                     ports,
                     Header {
@@ -331,27 +336,27 @@ impl Muxer {
         Ok(())
     }
 
-    fn announce_restore(&mut self, queue: &mut Virtqueue) -> Result<(), Fault> {
+    fn announce_restore(&mut self, queue: &mut Virtqueue) -> Result<(), DeviceError> {
         const TRANSPORT_RESET: [u8; 4] = [0; 4];
         self.restore = match self.restore {
-            Restore::Unannounced => match queue.pop()? {
+            TransportReset::Unannounced => match queue.pop()? {
                 Some(chain) => {
                     let driver_index = queue.driver_index()?;
                     queue.complete(chain.head, chain.writable.write(0, &TRANSPORT_RESET))?;
-                    Restore::Announced {
+                    TransportReset::Announced {
                         driver_index,
                         patience_ends: Instant::now() + Duration::from_secs(5),
                     }
                 }
-                None => Restore::Done,
+                None => TransportReset::Done,
             },
-            Restore::Announced {
+            TransportReset::Announced {
                 driver_index,
                 patience_ends,
             } if queue.driver_index()? == driver_index && Instant::now() < patience_ends => {
                 return Ok(());
             }
-            _ => Restore::Done,
+            _ => TransportReset::Done,
         };
         Ok(())
     }
@@ -369,7 +374,7 @@ fn requested_port(line: &[u8]) -> Option<u32> {
 }
 
 impl Backend for Muxer {
-    const ROLE: Role = Role::Socket;
+    const ROLE: ThreadRole = ThreadRole::Socket;
 
     fn prepare(&mut self, poller: &mut Poller) -> io::Result<()> {
         poller.watch(&self.listener, LISTENER, EventSet::IN)
@@ -382,23 +387,27 @@ impl Backend for Muxer {
             .update(token, poller, |connection| connection.host_event(events))
             .is_none()
         {
-            self.hear_caller(token, poller);
+            self.read_handshake(token, poller);
         }
     }
 
-    fn start(&mut self, _: u64, _: &mut [Virtqueue]) -> Result<(), Fault> {
+    fn start(&mut self, _: u64, _: &mut [Virtqueue]) -> Result<(), DeviceError> {
         self.has_driver = true;
         Ok(())
     }
 
-    fn process(&mut self, queues: &mut [Virtqueue], poller: &mut Poller) -> Result<(), Fault> {
+    fn process(
+        &mut self,
+        queues: &mut [Virtqueue],
+        poller: &mut Poller,
+    ) -> Result<(), DeviceError> {
         self.announce_restore(&mut queues[EVENTS])?;
         self.transmit(&mut queues[TX], poller)?;
-        let held_back = self.refusals.len() == MAX_REFUSALS;
-        if matches!(self.restore, Restore::Done) {
+        let held_back = self.pending_resets.len() == MAX_PENDING_RESETS;
+        if matches!(self.restore, TransportReset::Done) {
             self.receive(&mut queues[RX], poller)?;
         }
-        if held_back && self.refusals.len() < MAX_REFUSALS {
+        if held_back && self.pending_resets.len() < MAX_PENDING_RESETS {
             queues[TX].end_round();
         }
         Ok(())
@@ -412,7 +421,7 @@ impl Backend for Muxer {
 
     fn deadline(&self) -> Option<Instant> {
         // The guest's answer brings no kick, as other event buffers are still waiting.
-        matches!(self.restore, Restore::Announced { .. })
+        matches!(self.restore, TransportReset::Announced { .. })
             .then(|| Instant::now() + Duration::from_millis(1))
     }
 }

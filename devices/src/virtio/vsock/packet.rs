@@ -19,6 +19,7 @@ pub const NO_RECEIVE: u32 = 1;
 pub const NO_SEND: u32 = 2;
 pub const CLOSED: u32 = NO_RECEIVE | NO_SEND;
 
+/// What stands in front of every packet.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C, packed)]
 pub struct Header {
@@ -36,9 +37,9 @@ pub struct Header {
     pub forwarded: u32,
 }
 
-/// Names a connection.
+/// The host's port and the guest's, which together name a connection.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Ports {
+pub struct PortPair {
     pub host: u32,
     pub guest: u32,
 }

@@ -5,20 +5,18 @@ use std::ops::Range;
 
 use ipnet::{IpNet, Ipv4Net};
 
-use super::{BROADCAST, names, udp4_frame};
+use super::frames::{BROADCAST, udp4_frame};
+use super::names;
 use crate::{Dns, GuestInterface};
 
-pub const SERVER_PORT: u16 = 67;
-pub const CLIENT_PORT: u16 = 68;
-
 const COOKIE: [u8; 4] = [99, 130, 83, 99];
-/// Stands for the server on a network without a gateway.
+/// The server's address in replies, on a network without a gateway.
 const FALLBACK_SERVER: Ipv4Addr = Ipv4Addr::new(169, 254, 75, 1);
 const IP_AND_UDP_HEADERS: usize = 28;
 /// Every client takes an IP packet of this size.
-const SMALLEST_LIMIT: usize = 576;
+const MIN_PACKET_LIMIT: usize = 576;
 /// BOOTP's size, below which some clients drop a reply.
-const SMALLEST_MESSAGE: usize = 300;
+const MIN_MESSAGE_LEN: usize = 300;
 
 mod field {
     use super::Range;
@@ -79,13 +77,13 @@ pub fn answer(
     if request.get(field::COOKIE)? != COOKIE || request[..3] != [1, 1, 6] {
         return None;
     }
-    let asked = |code| find_option(&request[field::COOKIE.end..], code);
+    let option_value = |code| find_option(&request[field::COOKIE.end..], code);
     let current = Some(&request[field::CLIENT_ADDRESS]).filter(|address| *address != [0; 4]);
-    let wanted = asked(option::REQUESTED_ADDRESS).or(current);
-    let (kind, rapid) = match *asked(option::MESSAGE_TYPE)? {
-        [DISCOVER] if asked(option::RAPID_COMMIT).is_some() => (ACK, true),
+    let wanted = option_value(option::REQUESTED_ADDRESS).or(current);
+    let (kind, rapid) = match *option_value(option::MESSAGE_TYPE)? {
+        [DISCOVER] if option_value(option::RAPID_COMMIT).is_some() => (ACK, true),
         [DISCOVER] => (OFFER, false),
-        // The refusal makes a guest that remembers another pod's address start afresh.
+        // A NAK makes a guest that remembers another pod's address ask for a new lease.
         [REQUEST] if wanted != Some(&lease.addr().octets()[..]) => (NAK, false),
         [REQUEST | INFORM] => (ACK, false),
         _ => return None,
@@ -107,12 +105,12 @@ pub fn answer(
         (option::MESSAGE_TYPE, vec![kind]),
         (option::SERVER, server.octets().into()),
     ];
-    options.extend(asked(option::CLIENT_ID).map(|id| (option::CLIENT_ID, id.into())));
+    options.extend(option_value(option::CLIENT_ID).map(|id| (option::CLIENT_ID, id.into())));
     options.extend(rapid.then(|| (option::RAPID_COMMIT, Vec::new())));
     let mut search = &dns.search[..0];
     if kind != NAK {
         header[field::CLIENT_ADDRESS].copy_from_slice(&request[field::CLIENT_ADDRESS]);
-        if asked(option::MESSAGE_TYPE) != Some(&[INFORM]) {
+        if option_value(option::MESSAGE_TYPE) != Some(&[INFORM]) {
             header[field::YOUR_ADDRESS].copy_from_slice(&lease.addr().octets());
             options.push((option::LEASE_TIME, u32::MAX.to_be_bytes().into()));
         }
@@ -121,14 +119,15 @@ pub fn answer(
     }
 
     // The guest may not have taken its MTU yet, so Ethernet's is the most it can be sent.
-    let largest = (interface.mtu as usize).clamp(SMALLEST_LIMIT, 1500);
-    let stated = asked(option::MAX_SIZE)
+    let largest = (interface.mtu as usize).clamp(MIN_PACKET_LIMIT, 1500);
+    let stated = option_value(option::MAX_SIZE)
         .and_then(|size| size.try_into().ok())
         .map(u16::from_be_bytes);
     let limit = stated.map_or(largest, |size| {
-        usize::from(size).clamp(SMALLEST_LIMIT, largest)
+        usize::from(size).clamp(MIN_PACKET_LIMIT, largest)
     });
-    // Rather than not answer, give up search domains from the last; and then the client's limit.
+    // If the reply is too long, drop search domains from the end of the list. If that is not
+    // enough, exceed the size that the client stated, which is better than no reply.
     let attempts = (0..=search.len())
         .rev()
         .map(|count| (count, limit))
@@ -278,6 +277,6 @@ fn pack(header: &[u8], options: &Options, limit: usize) -> Option<Vec<u8>> {
         message.extend([option::OVERLOAD, 1, overload]);
     }
     message.push(option::END);
-    message.resize(message.len().max(SMALLEST_MESSAGE), option::PAD);
+    message.resize(message.len().max(MIN_MESSAGE_LEN), option::PAD);
     Some(message)
 }

@@ -4,11 +4,9 @@ use std::net::{IpAddr, Ipv6Addr};
 
 use ipnet::IpNet;
 
-use super::{OWN_MAC, names};
+use super::frames::OWN_MAC;
+use super::names;
 use crate::{Dns, GuestInterface};
-
-pub const CLIENT_PORT: u16 = 546;
-pub const SERVER_PORT: u16 = 547;
 
 const SOLICIT: u8 = 1;
 const ADVERTISE: u8 = 2;
@@ -36,7 +34,7 @@ mod option {
 
 const SUCCESS: [u8; 2] = [0, 0];
 const NOT_ON_LINK: [u8; 2] = [0, 4];
-const FOREVER: [u8; 4] = [0xff; 4];
+const INFINITE_LIFETIME: [u8; 4] = [0xff; 4];
 /// What IPv6's smallest MTU leaves for a UDP payload.
 const MAX_MESSAGE: usize = 1280 - 48;
 /// Bounds what a reply repeats from a request.
@@ -47,12 +45,13 @@ const MAX_STALE_ADDRESSES: usize = 4;
 pub fn answer(interface: &GuestInterface, dns: &Dns, request: &[u8]) -> Option<Vec<u8>> {
     let leases: Vec<_> = ipv6(interface.addresses.iter().map(IpNet::addr)).collect();
     let (&[kind, t0, t1, t2], rest) = request.split_first_chunk().filter(|_| !leases.is_empty())?;
-    let asked = |wanted| {
+    let option_value = |wanted| {
         options(rest)
             .find(|(code, _)| *code == wanted)
             .map(|(_, value)| value)
     };
-    let association = asked(option::ASSOCIATION).and_then(|value| value.split_at_checked(12));
+    let association =
+        option_value(option::ASSOCIATION).and_then(|value| value.split_at_checked(12));
     let stale: Vec<_> = options(association.unwrap_or_default().1)
         .filter(|(code, _)| *code == option::ADDRESS)
         .filter_map(|(_, value)| value.first_chunk::<16>().copied().map(Ipv6Addr::from))
@@ -60,7 +59,7 @@ pub fn answer(interface: &GuestInterface, dns: &Dns, request: &[u8]) -> Option<V
         .take(MAX_STALE_ADDRESSES)
         .collect();
 
-    let rapid = kind == SOLICIT && asked(option::RAPID_COMMIT).is_some();
+    let rapid = kind == SOLICIT && option_value(option::RAPID_COMMIT).is_some();
     let mut reply = vec![
         if kind == SOLICIT && !rapid {
             ADVERTISE
@@ -76,7 +75,7 @@ pub fn answer(interface: &GuestInterface, dns: &Dns, request: &[u8]) -> Option<V
         option::SERVER_ID,
         &[&[0, 3, 0, 1], &OWN_MAC[..]].concat(),
     );
-    if let Some(id) = asked(option::CLIENT_ID).filter(|id| id.len() <= MAX_ID_LEN) {
+    if let Some(id) = option_value(option::CLIENT_ID).filter(|id| id.len() <= MAX_ID_LEN) {
         push(&mut reply, option::CLIENT_ID, id);
     }
     match kind {
@@ -96,8 +95,8 @@ pub fn answer(interface: &GuestInterface, dns: &Dns, request: &[u8]) -> Option<V
         _ => return None,
     }
     if let Some((fixed, _)) = association {
-        let mut value = [&fixed[..4], &FOREVER, &FOREVER].concat();
-        let current = leases.iter().map(|address| (address, FOREVER));
+        let mut value = [&fixed[..4], &INFINITE_LIFETIME, &INFINITE_LIFETIME].concat();
+        let current = leases.iter().map(|address| (address, INFINITE_LIFETIME));
         let withdrawn = stale
             .iter()
             .filter(|_| matches!(kind, RENEW | REBIND))

@@ -6,7 +6,8 @@ use etherparse::{ArpOperation, ArpPacket, ArpPacketSlice, PacketBuilder};
 use ipnet::IpNet;
 
 use super::dhcp6::ipv6;
-use super::{OWN_IPV6, OWN_MAC, names};
+use super::frames::{OWN_IPV6, OWN_MAC};
+use super::names;
 use crate::{Dns, GuestInterface};
 
 pub const ROUTER_SOLICITATION: u8 = 133;
@@ -26,7 +27,7 @@ mod option {
 
 const ALL_NODES: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1);
 const ALL_NODES_MAC: [u8; 6] = [0x33, 0x33, 0, 0, 0, 1];
-const FOREVER: [u8; 4] = [0xff; 4];
+const INFINITE_LIFETIME: [u8; 4] = [0xff; 4];
 /// The longest that RFC 4861 allows, in seconds.
 const ROUTER_LIFETIME: u16 = 9000;
 /// The flags that send the guest to DHCPv6 for its address and its other settings.
@@ -72,16 +73,16 @@ pub fn answer_arp(
 pub fn answer_solicitation(
     interface: &GuestInterface,
     guest: [u8; 6],
-    asker: Ipv6Addr,
+    solicitor: Ipv6Addr,
     body: &[u8],
 ) -> Option<Vec<u8>> {
     let target = Ipv6Addr::from(*body.first_chunk::<16>()?);
-    let mac = known_mac(interface, target.into()).filter(|_| !asker.is_unspecified())?;
+    let mac = known_mac(interface, target.into()).filter(|_| !solicitor.is_unspecified())?;
     let mut body = target.octets().to_vec();
     push(&mut body, option::TARGET_MAC, &[&mac]);
     icmp_frame(
         target,
-        (guest, asker),
+        (guest, solicitor),
         NEIGHBOUR_ADVERTISEMENT,
         [ROUTER_SOLICITED_OVERRIDE, 0, 0, 0],
         &body,
@@ -132,11 +133,21 @@ fn advertisement(
             None => push(
                 &mut body,
                 option::PREFIX,
-                &[&[len, ON_LINK], &FOREVER, &FOREVER, &[0; 4], &prefix],
+                &[
+                    &[len, ON_LINK],
+                    &INFINITE_LIFETIME,
+                    &INFINITE_LIFETIME,
+                    &[0; 4],
+                    &prefix,
+                ],
             ),
             via if via != gateway.map(IpAddr::V6) => {}
             Some(_) if len == 0 => lifetime = ROUTER_LIFETIME,
-            Some(_) => push(&mut body, option::ROUTE, &[&[len, 0], &FOREVER, &prefix]),
+            Some(_) => push(
+                &mut body,
+                option::ROUTE,
+                &[&[len, 0], &INFINITE_LIFETIME, &prefix],
+            ),
         }
     }
     let servers: Vec<u8> = ipv6(dns.servers.iter().copied())
@@ -147,7 +158,7 @@ fn advertisement(
         push(
             &mut body,
             option::DNS_SERVERS,
-            &[&[0, 0], &FOREVER, &servers],
+            &[&[0, 0], &INFINITE_LIFETIME, &servers],
         );
     }
     let search = names::plain(&dns.search, MAX_BODY.saturating_sub(body.len() + 16));
@@ -155,7 +166,7 @@ fn advertisement(
         push(
             &mut body,
             option::SEARCH_LIST,
-            &[&[0, 0], &FOREVER, &search],
+            &[&[0, 0], &INFINITE_LIFETIME, &search],
         );
     }
     let [l0, l1] = lifetime.to_be_bytes();

@@ -1,34 +1,32 @@
-//! Answers a guest's questions about its network: DHCP, DHCPv6, router and neighbour discovery, ARP.
+//! Answers a guest's DHCP, DHCPv6, router and neighbour solicitations, and ARP.
 //!
 //! The jailer diverts those frames, and no others, from the guest's tap to a second tap, and sends
-//! what is written to that one back to the guest. So the responder needs no privilege, hears no
+//! what is written to that one back to the guest. So the responder needs no privilege, sees no
 //! other machine, and works whether the VMM or vhost-net moves the guest's traffic.
 
 mod dhcp4;
 mod dhcp6;
 mod discovery;
+mod frames;
 mod names;
+mod seccomp;
 #[cfg(test)]
 mod tests;
 
 use std::io;
-use std::net::{Ipv4Addr, Ipv6Addr};
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use etherparse::{LinkSlice, NetSlice, PacketBuilder, SlicedPacket, TransportSlice};
+use etherparse::{LinkSlice, NetSlice, SlicedPacket, TransportSlice};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 
+use self::frames::{DHCP_SERVER_PORT, DHCPV6_SERVER_PORT, udp6_frame};
 use crate::{Dns, GuestInterface};
 
-/// The responder's own addresses. Frames reach it by protocol, so nothing needs to route to them.
-const OWN_MAC: [u8; 6] = [0x02, b'h', b'u', b's', b'k', 0];
-const OWN_IPV6: Ipv6Addr = Ipv6Addr::new(0xfe80, 0, 0, 0, 0x6875, 0x736b, 0, 0);
-const BROADCAST: [u8; 6] = [0xff; 6];
 const ADVERTISEMENT_INTERVAL: Duration = Duration::from_secs(600);
 
-/// The DHCP server of one guest.
+/// The DHCP server of one guest, which also answers its neighbour discovery and ARP.
 #[derive(Debug)]
 pub struct Responder {
     links: Vec<(GuestInterface, OwnedFd)>,
@@ -56,8 +54,10 @@ impl Responder {
         self.links.is_empty()
     }
 
-    /// Serves until `stop` is readable.
+    /// Serves until `stop` is readable. The thread gets a seccomp filter, and is fit for nothing else
+    /// afterwards.
     pub fn serve(mut self, stop: BorrowedFd) -> io::Result<()> {
+        seccomp::confine_thread()?;
         let mut frame = vec![0; 9216];
         let mut next_advertisement = Instant::now() + ADVERTISEMENT_INTERVAL;
         loop {
@@ -115,12 +115,12 @@ impl Responder {
         let reply = match (net, transport) {
             (NetSlice::Arp(arp), _) => discovery::answer_arp(interface, guest, &arp),
             (NetSlice::Ipv4(_), Some(TransportSlice::Udp(udp)))
-                if udp.destination_port() == dhcp4::SERVER_PORT =>
+                if udp.destination_port() == DHCP_SERVER_PORT =>
             {
                 dhcp4::answer(interface, dns, guest, udp.payload())
             }
             (NetSlice::Ipv6(ip), Some(TransportSlice::Udp(udp)))
-                if udp.destination_port() == dhcp6::SERVER_PORT =>
+                if udp.destination_port() == DHCPV6_SERVER_PORT =>
             {
                 dhcp6::answer(interface, dns, udp.payload())
                     .and_then(|reply| udp6_frame(guest, ip.header().source_addr(), &reply))
@@ -139,20 +139,4 @@ impl Responder {
         };
         reply.into_iter().collect()
     }
-}
-
-fn udp4_frame(mac: [u8; 6], from: Ipv4Addr, to: Ipv4Addr, payload: &[u8]) -> Option<Vec<u8>> {
-    let builder = PacketBuilder::ethernet2(OWN_MAC, mac)
-        .ipv4(from.octets(), to.octets(), 64)
-        .udp(dhcp4::SERVER_PORT, dhcp4::CLIENT_PORT);
-    let mut frame = Vec::new();
-    builder.write(&mut frame, payload).ok().map(|()| frame)
-}
-
-fn udp6_frame(mac: [u8; 6], to: Ipv6Addr, payload: &[u8]) -> Option<Vec<u8>> {
-    let builder = PacketBuilder::ethernet2(OWN_MAC, mac)
-        .ipv6(OWN_IPV6.octets(), to.octets(), 64)
-        .udp(dhcp6::SERVER_PORT, dhcp6::CLIENT_PORT);
-    let mut frame = Vec::new();
-    builder.write(&mut frame, payload).ok().map(|()| frame)
 }

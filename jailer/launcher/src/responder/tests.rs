@@ -1,5 +1,7 @@
 //! The corners that the end-to-end tests' real clients do not reach.
 
+use std::net::Ipv6Addr;
+
 use std::collections::HashMap;
 
 use proptest::prelude::*;

@@ -11,7 +11,7 @@ use api::agent::{Agent, Download, Guest, Transport, run, upload};
 use protocol::api::ExecRequest;
 use protocol::command::{FreezeStatus, GetInterfaces, ShutdownMode};
 
-const PATIENCE: Duration = Duration::from_millis(200);
+const TIMEOUT: Duration = Duration::from_millis(200);
 
 struct Recorded {
     replies: Mutex<std::vec::IntoIter<Vec<u8>>>,
@@ -20,7 +20,7 @@ struct Recorded {
 }
 
 impl Guest for Recorded {
-    fn obstacle(&self) -> Option<&'static str> {
+    fn unavailable_reason(&self) -> Option<&'static str> {
         None
     }
 
@@ -49,7 +49,7 @@ libfuzzer_sys::fuzz_target!(init: husk_fuzz::ignore_sigpipe(), |bytes: &[u8]| {
         replies: replies.into_iter().into(),
         ends: Mutex::default(),
     });
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     let request = ExecRequest {
         command: vec!["true".into()],
         ..Default::default()
@@ -61,11 +61,11 @@ libfuzzer_sys::fuzz_target!(init: husk_fuzz::ignore_sigpipe(), |bytes: &[u8]| {
         }
         1 => run(&agent, request, deadline, &|| false)
             .map(|outcome| assert_eq!(outcome.success, outcome.exit.shell_status() == 0)),
-        2 => Download::start(&agent, "/file", PATIENCE).and_then(|mut download| {
+        2 => Download::start(&agent, "/file", TIMEOUT).and_then(|mut download| {
             while download.next_piece()?.is_some() {}
             Ok(())
         }),
-        3 => upload(&agent, "/file", Some(0o600), &b"content"[..], PATIENCE),
+        3 => upload(&agent, "/file", Some(0o600), &b"content"[..], TIMEOUT),
         4 => agent.shut_down(ShutdownMode::Powerdown, deadline),
         5 => agent.call(&FreezeStatus {}, deadline).map(drop),
         _ => agent.call(&GetInterfaces {}, deadline).map(drop),

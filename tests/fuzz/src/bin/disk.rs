@@ -17,7 +17,8 @@ fn exercise(bytes: &[u8], has_base: bool, writable: bool) -> io::Result<()> {
     let mut layers = vec![layer(bytes, DiskFormat::Qcow2)];
     layers.extend(has_base.then(|| layer(&[1; 4096], DiskFormat::Raw)));
     let disk = Image::open(layers, writable, false)?.disk;
-    boot_record(&*disk)?;
+    boot_record(&*disk, false)?;
+    boot_record(&*disk, true)?;
     let (size, mut buffer) = (disk.size() / 512 * 512, [2; 2048]);
     let Some(last) = size.checked_sub(buffer.len() as u64) else {
         return Ok(());

@@ -6,7 +6,7 @@ use std::net::Shutdown;
 use std::os::unix::net::{SocketAddr, UnixStream};
 use std::sync::{Arc, LazyLock};
 
-use api::http::{Outcome, Request, Response, Server, Service};
+use api::http::{Request, Response, RouteResult, Server, Service};
 use husk_rig::catalog;
 use protocol::chunked;
 
@@ -14,17 +14,17 @@ use protocol::chunked;
 struct Routes;
 
 impl Service for Routes {
-    fn respond(self: &Arc<Self>, request: &mut Request<'_>) -> Outcome {
+    fn respond(self: &Arc<Self>, request: &mut Request<'_>) -> RouteResult {
         match request.method.as_str() {
             "PUT" => return Ok(Response::json(&request.json::<serde_json::Value>()?)),
             "POST" => {
-                let (stream, ahead) = request.take_over()?;
+                let (stream, ahead) = request.hijack()?;
                 let source = std::io::BufReader::new(ahead.as_slice().chain(stream));
                 chunked::Reader::new(source).read_to_end(&mut Vec::new())?;
             }
             _ => {}
         }
-        Ok(Response::DONE)
+        Ok(Response::NO_CONTENT)
     }
 }
 

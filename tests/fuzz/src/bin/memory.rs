@@ -1,4 +1,4 @@
-//! The queues of the balloon, virtio-mem and virtio-pmem.
+//! The queues of the balloon, virtio-mem, virtio-pmem and the tablet.
 #![no_main]
 
 use arbitrary::Arbitrary;
@@ -9,6 +9,7 @@ enum Kind {
     Balloon,
     Mem,
     Pmem,
+    Tablet,
 }
 
 #[derive(Arbitrary, Debug)]
@@ -22,6 +23,7 @@ libfuzzer_sys::fuzz_target!(|input: (Wiring, Kind, Vec<Move>)| {
     let recipe = match kind {
         Kind::Balloon => catalog::balloon(),
         Kind::Mem => catalog::mem(),
+        Kind::Tablet => catalog::tablet(),
         Kind::Pmem => catalog::pmem(),
     };
     let mut rig = Rig::new(wiring, recipe);

@@ -7,7 +7,7 @@ use std::fs;
 use husk_rig::{Edit, edit};
 use serde_json::{from_value, json};
 use vmm::seccomp::Seccomp;
-use vmm::{Control, Host, Options};
+use vmm::{Control, HostResources, Options};
 
 const HEADER_LEN: usize = 24;
 
@@ -18,7 +18,7 @@ fn prepare() -> (Control, Vec<u8>) {
         seccomp: Seccomp::OFF,
         mmds_size_limit: 0,
     };
-    let mut control = Control::new(options, Host::default()).unwrap();
+    let mut control = Control::new(options, HostResources::default()).unwrap();
     let config = json!({
         "boot-source": {"kernel_image_path": "idle.elf"},
         "machine-config": {"vcpu_count": 1, "mem_size_mib": 16},
@@ -34,7 +34,11 @@ fn prepare() -> (Control, Vec<u8>) {
         .configure(set)
         .and_then(|()| control.start())
         .and_then(|()| control.pause(""))
-        .and_then(|()| control.create_snapshot(&from_value(request).unwrap()));
+        .and_then(|()| {
+            control
+                .create_snapshot(&from_value(request).unwrap())?
+                .wait()
+        });
     saved.unwrap();
     (control, fs::read("state").unwrap())
 }
@@ -47,9 +51,9 @@ libfuzzer_sys::fuzz_target!(|edits: Vec<Edit>| {
     VM.with_borrow_mut(|(control, original)| {
         // The configuration comes first. It is left alone, since its paths would be opened.
         let config_len = original[HEADER_LEN..]
-            .windows(2)
-            .position(|end| end == b"}\x01");
-        let (fixed, rest) = original.split_at(HEADER_LEN + config_len.unwrap() + 1);
+            .windows(8)
+            .position(|next_id| next_id == b"\x67hotplug");
+        let (fixed, rest) = original.split_at(HEADER_LEN + config_len.unwrap());
         let mut rest = rest.to_vec();
         edit(&mut rest, &edits);
         let payload = [&fixed[HEADER_LEN..], &rest].concat();

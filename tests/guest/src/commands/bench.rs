@@ -8,7 +8,7 @@ use virtio_drivers::transport::{DeviceType, Transport};
 
 use super::{Arguments, Outcome};
 use crate::machine::Machine;
-use crate::ring::{Device, NEXT, VsockPacket, WRITE, allocate, write_bytes};
+use crate::ring::{Device, NEXT, Ring, VsockPacket, WRITE, allocate, write_bytes};
 use crate::serial::println;
 use crate::sys::{peek, poke};
 
@@ -21,54 +21,130 @@ fn start(machine: &Machine, kind: DeviceType, queues: u16) -> ManuallyDrop<Devic
     ManuallyDrop::new(Device::start(machine, kind, queues))
 }
 
-/// `bench-block:WRITE:RANDOM:BYTES:DEPTH:COUNT`
+/// `bench-block:WRITE:ORDER:BYTES:DEPTH:COUNT`
 ///
-/// Each page of the disk starts with its offset. A write also puts the complement after it.
+/// Each page of the disk starts with its offset. A write also puts the complement after it. The
+/// order is sequential (0), random (1), or that of two sequential readers that take turns (2).
 pub fn block(machine: &Machine, arguments: &mut Arguments) -> Outcome {
-    let (write, random) = (arguments.number() != 0, arguments.number() != 0);
+    let disk = start(machine, DeviceType::Block, 1);
+    let size = u64::from(disk.transport.read_config_space::<u32>(0)?) * 512;
+    run_requests(disk, size, Bus::Block, arguments)
+}
+
+/// `bench-scsi:SIZE:0:ORDER:BYTES:DEPTH:COUNT` reads in the same way from a SCSI disk of that size.
+pub fn scsi(machine: &Machine, arguments: &mut Arguments) -> Outcome {
+    let mut disk = start(machine, DeviceType::ScsiHost, 3);
+    // TEST UNIT READY takes the unit attention with which a new disk may refuse its first command.
+    let header = allocate(PAGE);
+    poke(header, SCSI_UNIT);
+    disk.rings[2].describe(0, header, SCSI_REQUEST_LEN, NEXT);
+    disk.rings[2].describe(1, header + RESPONSE, SCSI_RESPONSE_LEN, WRITE);
+    disk.rings[2].offer(0);
+    disk.publish(2);
+    wait(&mut disk, 2);
+    run_requests(disk, arguments.number() as u64, Bus::Scsi, arguments)
+}
+
+/// Where the device's answer is, from the start of a request's header.
+const RESPONSE: u64 = 64;
+const SCSI_UNIT: [u8; 4] = [1, 0, 0x40, 0];
+const SCSI_REQUEST_LEN: usize = 51;
+const SCSI_RESPONSE_LEN: usize = 108;
+
+/// How a disk's requests are laid out.
+#[derive(Clone, Copy, PartialEq)]
+enum Bus {
+    Block,
+    Scsi,
+}
+
+impl Bus {
+    fn describe(self, ring: &Ring, head: u16, (header, data): (u64, u64), len: usize, write: bool) {
+        if self == Self::Scsi {
+            ring.describe(head, header, SCSI_REQUEST_LEN, NEXT);
+            ring.describe(head + 1, header + RESPONSE, SCSI_RESPONSE_LEN, NEXT | WRITE);
+            ring.describe(head + 2, data, len, WRITE);
+        } else {
+            ring.describe(head, header, 16, NEXT);
+            ring.describe(head + 1, data, len, if write { NEXT } else { NEXT | WRITE });
+            ring.describe(head + 2, header + RESPONSE, 1, WRITE);
+        }
+    }
+
+    fn write_header(self, header: u64, offset: u64, len: usize, write: bool) {
+        if self == Self::Scsi {
+            let ([a, b, c, d], [e, f]) = (
+                ((offset / 512) as u32).to_be_bytes(),
+                ((len / 512) as u16).to_be_bytes(),
+            );
+            poke(header, SCSI_UNIT);
+            // The tag, and then READ (10).
+            poke(header + 8, header);
+            poke(header + 19, [0x28, 0, a, b, c, d, 0, e, f, 0]);
+        } else {
+            poke(header, [u64::from(write), offset / 512]);
+        }
+    }
+
+    fn has_succeeded(self, header: u64) -> bool {
+        match self {
+            Self::Block => peek::<u8>(header + RESPONSE) == 0,
+            Self::Scsi => peek::<u16>(header + RESPONSE + 10) == 0,
+        }
+    }
+}
+
+fn run_requests(
+    mut disk: ManuallyDrop<Device>,
+    size: u64,
+    bus: Bus,
+    arguments: &mut Arguments,
+) -> Outcome {
+    let (write, order) = (arguments.number() != 0, arguments.number());
     let [len, depth, count] = [(); 3].map(|()| arguments.number());
-    let mut disk = start(machine, DeviceType::Block, 1);
-    let blocks = u64::from(disk.transport.read_config_space::<u32>(0)?) * 512 / len as u64;
+    let (queue, blocks) = (disk.rings.len() - 1, size / len as u64);
     let slots: Vec<_> = (0..depth)
         .map(|_| (allocate(PAGE), allocate(len)))
         .collect();
     let pages = || (0..len as u64).step_by(PAGE);
     let mut issued = 0_u64;
+    // Gives the request's offset.
     let mut issue = |disk: &mut Device, slot: usize| {
-        // An odd stride visits each of a power of two of blocks once.
-        let offset =
-            issued.wrapping_mul(if random { 0x9e37_79b1 } else { 1 }) % blocks * len as u64;
+        let block = match order {
+            0 => issued,
+            // An odd stride visits each of a power of two of blocks once.
+            1 => issued.wrapping_mul(0x9e37_79b1),
+            _ => issued / 2 + issued % 2 * blocks / 2,
+        };
         issued += 1;
-        let (header, data) = slots[slot];
-        poke(header, u64::from(write));
-        poke(header + 8, offset / 512);
+        let ((header, data), offset) = (slots[slot], block % blocks * len as u64);
+        bus.write_header(header, offset, len, write);
         for page in pages().filter(|_| write) {
             poke(data + page, [offset + page, !(offset + page)]);
         }
-        disk.rings[0].offer(3 * slot as u16);
+        disk.rings[queue].offer(3 * slot as u16);
+        offset
     };
-    for (slot, &(header, data)) in slots.iter().enumerate() {
-        let (ring, head) = (&disk.rings[0], 3 * slot as u16);
-        ring.describe(head, header, 16, NEXT);
-        ring.describe(head + 1, data, len, if write { NEXT } else { NEXT | WRITE });
-        ring.describe(head + 2, header + 64, 1, WRITE);
-        issue(&mut disk, slot);
+    let mut offsets = Vec::new();
+    for (slot, buffers) in slots.iter().enumerate() {
+        bus.describe(&disk.rings[queue], 3 * slot as u16, *buffers, len, write);
+        offsets.push(issue(&mut disk, slot));
     }
     println!("go");
     let mut done = 0;
     while done < count {
-        disk.publish(0);
-        while let Some((head, _)) = disk.rings[0].take() {
-            let (header, data) = slots[usize::from(head / 3)];
-            let offset = peek::<u64>(header + 8) * 512;
-            assert_eq!(peek::<u8>(header + 64), 0, "a request failed");
+        disk.publish(queue);
+        while let Some((head, _)) = disk.rings[queue].take() {
+            let slot = usize::from(head / 3);
+            let (header, data) = slots[slot];
+            assert!(bus.has_succeeded(header), "a request failed");
             assert!(
-                pages().all(|page| peek::<u64>(data + page) == offset + page),
+                pages().all(|page| peek::<u64>(data + page) == offsets[slot] + page),
                 "the data is wrong"
             );
             done += 1;
             if done + depth <= count {
-                issue(&mut disk, usize::from(head / 3));
+                offsets[slot] = issue(&mut disk, slot);
             }
         }
     }

@@ -97,6 +97,15 @@ pub fn noise(machine: &Machine, arguments: &mut Arguments) -> Outcome {
             );
         }
     }
+    if machine
+        .devices()
+        .iter()
+        .any(|(kind, _)| *kind == DeviceType::Input)
+    {
+        // The display that goes with a tablet: its configuration space, and its mode registers.
+        let display = PCI_CONFIGURATION + 0x1000;
+        pages.extend([display, u64::from(peek::<u32>(display + BAR + 8)) + 0x500]);
+    }
     for _ in 0..arguments.number() {
         let offset = [next(0x40), next(0x48) * 4, next(0xff8)][next(3)];
         let (address, value) = (

@@ -2,8 +2,10 @@
 
 mod bench;
 mod block;
+mod churn;
 mod console;
 mod hostile;
+mod journal;
 mod net;
 mod platform;
 mod rng;
@@ -23,6 +25,9 @@ pub const ALL: &[(&str, Command)] = &[
     ("block-info", block::info),
     ("block-write", block::write),
     ("block-sum", block::sum),
+    ("churn", churn::churn),
+    ("rewrite", churn::rewrite),
+    ("journal", journal::journal),
     ("console-echo", console::echo),
     ("console-flood", console::flood),
     ("net-echo", net::echo),
@@ -38,6 +43,7 @@ pub const ALL: &[(&str, Command)] = &[
     ("pvpanic", platform::pvpanic),
     ("spin", platform::spin),
     ("bench-block", bench::block),
+    ("bench-scsi", bench::scsi),
     ("bench-send", bench::send),
     ("bench-receive", bench::receive),
     ("bench-ping", bench::ping),
@@ -63,6 +69,7 @@ pub fn run(machine: &Machine, command: &str) {
     }
 }
 
+/// The words after a command's name.
 pub struct Arguments<'a>(Split<'a, char>);
 
 impl<'a> Arguments<'a> {

@@ -37,9 +37,9 @@ pub fn devices(machine: &Machine, _: &mut Arguments) -> Outcome {
 /// `memory` lists the RAM above the first MiB, after checking that each range's last word holds a value.
 pub fn memory(machine: &Machine, _: &mut Arguments) -> Outcome {
     let ranges: Vec<_> = machine.ram().filter(|range| range.end > 1 << 20).collect();
-    let last_words = || ranges.iter().map(|range| range.end.min(sys::MAPPED) - 8);
-    last_words().for_each(|address| poke(address, address));
-    last_words().for_each(|address| assert_eq!(peek::<u64>(address), address));
+    let final_qwords = || ranges.iter().map(|range| range.end.min(sys::MAPPED) - 8);
+    final_qwords().for_each(|address| poke(address, address));
+    final_qwords().for_each(|address| assert_eq!(peek::<u64>(address), address));
     Ok(ranges
         .iter()
         .map(|range| format!("{:x}-{:x}", range.start, range.end))

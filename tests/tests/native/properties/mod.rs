@@ -1,7 +1,9 @@
 //! Seeded properties of the devices, driven without a guest.
 
+mod fs;
 mod net;
 mod restore;
+mod scsi;
 mod vsock;
 
 use std::fs::File;

@@ -23,13 +23,15 @@ fn step() -> impl Strategy<Value = Step> {
     })
 }
 
-fn every_device(netns: &Netns) -> [(&'static str, Recipe); 8] {
-    let disk = catalog::file_with(&[0; 1 << 16]);
+fn every_device(netns: &Netns) -> [(&'static str, Recipe); 10] {
+    let disk = || catalog::file_with(&[0; 1 << 16]);
     [
-        ("block", catalog::block(disk, spec::Drive::default())),
+        ("block", catalog::block(disk(), spec::Drive::default())),
+        ("scsi", catalog::scsi(disk(), spec::Drive::default())),
         ("net", catalog::net(tap(netns, ""), None)),
         ("vsock", catalog::vsock(catalog::listener()).0),
         ("console", catalog::console(catalog::listener())),
+        ("tablet", catalog::tablet()),
         ("rng", catalog::rng()),
         ("balloon", catalog::balloon()),
         ("mem", catalog::mem()),
@@ -61,9 +63,14 @@ fn a_reset_mends_a_device_that_was_saved_as_failed_before_it_started() {
         head: 200,
     });
     wait_until("the device to fail", || rig.needs_reset());
-    // The transport's kind comes first, and then its status.
+    // In CBOR, a small number is one byte, which follows the name of its field.
     let mut saved = rig.save();
-    assert_eq!(std::mem::take(&mut saved[1]), 0x0f);
+    let status = saved
+        .windows(7)
+        .position(|name| name == b"\x66status")
+        .unwrap()
+        + 7;
+    assert_eq!(std::mem::take(&mut saved[status]), 0x0f);
     rig.restore(&saved).unwrap();
     rig.resume();
     rig.initialise(u64::MAX);

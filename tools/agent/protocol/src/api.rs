@@ -14,7 +14,7 @@ pub const FORWARD_UPGRADE: &str = "tcp";
 /// The header in which `GET /agent/files` gives the file's permission bits, in octal.
 pub const MODE_HEADER: &str = "Husk-File-Mode";
 
-/// `GET /agent`
+/// The answer to `GET /agent`: whether an agent is there, and what it can do.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct AgentStatus {
@@ -31,7 +31,7 @@ pub struct AgentStatus {
     pub disabled_commands: Vec<String>,
 }
 
-/// `PUT /agent/exec` and `PUT /agent/exec-stream`
+/// The body of `PUT /agent/exec` and `PUT /agent/exec-stream`: a program to run in the guest.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ExecRequest {
@@ -63,11 +63,32 @@ pub struct ExecOutcome {
     pub truncated: bool,
 }
 
-/// `PUT /agent/filesystems`
+/// The body of `PUT /agent/filesystems`.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct FreezeRequest {
     pub state: FreezeState,
+    /// With `frozen`: the VMM thaws the guest after this long, unless someone else has.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub thaw_after_ms: Option<u64>,
+}
+
+/// The answer to `GET /agent/filesystems`.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct FreezeStatus {
+    pub state: FreezeState,
+}
+
+/// The body of `PUT /agent/credentials`: how one user logs in. What is absent stays as it is.
+#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct UserCredentials {
+    pub user: String,
+    /// They replace all of the user's authorized keys.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ssh_keys: Option<Vec<String>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub password: Option<String>,
 }
 
 /// The body of an error under `/agent`.
@@ -78,6 +99,7 @@ pub struct Fault {
     pub kind: Option<FaultKind>,
 }
 
+/// Why a route under `/agent` failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum FaultKind {

@@ -40,6 +40,8 @@ commands! {
     "guest-fsfreeze-freeze": Freeze => u32,
     "guest-fsfreeze-freeze-list": FreezeList => u32,
     "guest-fsfreeze-thaw": Thaw => u32,
+    "guest-ssh-add-authorized-keys": AddAuthorizedKeys => Empty,
+    "guest-set-user-password": SetUserPassword => Empty,
     "guest-get-time": GetTime => i64,
     "guest-set-time": SetTime => Empty,
     // The host passes these replies on as they are, so newer agents' fields reach the user.
@@ -52,13 +54,28 @@ commands! {
     "husk-exec-stream": ExecStream => Started,
     "husk-file-download": Download => FileFacts,
     "husk-file-upload": Upload => Empty,
+    "husk-archive-download": DownloadArchive => Empty,
+    "husk-archive-upload": UploadArchive => Empty,
     "husk-forward-tcp": ForwardTcp => Empty,
     "husk-configure-network": NetworkSettings => Empty,
+    "husk-mount-share": MountShare => Empty,
+}
+
+/// Mounts a virtio-fs share, in place of any that is mounted there.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct MountShare {
+    pub tag: String,
+    /// The folder is made if it is not there.
+    pub path: String,
+    #[serde(default)]
+    pub read_only: bool,
 }
 
 macro_rules! without_fields {
     ($($name:ident),*) => {
-        $(#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+        $(/// A command without arguments, or a reply without contents.
+        #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
         pub struct $name {})*
     };
 }
@@ -83,6 +100,7 @@ pub struct Failure {
     pub errno: Option<i32>,
 }
 
+/// `guest-sync`: the agent replies with `id`, which tells this reply from older ones.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Sync {
     pub id: i64,
@@ -94,12 +112,14 @@ pub struct SyncDelimited {
     pub id: i64,
 }
 
+/// The reply to `guest-info`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct AgentInfo {
     pub version: String,
     pub supported_commands: Vec<CommandInfo>,
 }
 
+/// One command that the agent knows.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub struct CommandInfo {
@@ -109,7 +129,7 @@ pub struct CommandInfo {
     pub success_response: bool,
 }
 
-/// Has no reply when it succeeds.
+/// `guest-shutdown`. It has no reply when it succeeds.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Shutdown {
@@ -117,6 +137,7 @@ pub struct Shutdown {
     pub mode: ShutdownMode,
 }
 
+/// What the guest does after it has shut down.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum ShutdownMode {
@@ -126,6 +147,7 @@ pub enum ShutdownMode {
     Reboot,
 }
 
+/// `guest-exec`: starts a program, whose result [`ExecStatus`] fetches.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case", deny_unknown_fields)]
 pub struct Exec {
@@ -141,7 +163,7 @@ pub struct Exec {
     pub capture_output: Capture,
 }
 
-/// QEMU 8.0 added the named modes to the original flag.
+/// Which outputs of a program to keep. QEMU 8.0 added the named modes to the original flag.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(untagged)]
 pub enum Capture {
@@ -155,6 +177,7 @@ impl Default for Capture {
     }
 }
 
+/// The named modes of [`Capture`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum CaptureMode {
@@ -165,16 +188,19 @@ pub enum CaptureMode {
     Merged,
 }
 
+/// The reply to a command that starts a program.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Started {
     pub pid: i64,
 }
 
+/// `guest-exec-status`: asks whether a program has ended.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ExecStatus {
     pub pid: i64,
 }
 
+/// The reply to [`ExecStatus`]. All but `exited` come only once the program has ended.
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub struct ExecState {
@@ -193,6 +219,7 @@ pub struct ExecState {
     pub err_truncated: Option<bool>,
 }
 
+/// `guest-file-open`. The reply is a handle for the other file commands.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct FileOpen {
@@ -202,16 +229,19 @@ pub struct FileOpen {
     pub mode: Option<String>,
 }
 
+/// `guest-file-close`: closes a handle.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct FileClose {
     pub handle: i64,
 }
 
+/// `guest-file-flush`: hands buffered writes to the kernel.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct FileFlush {
     pub handle: i64,
 }
 
+/// `guest-file-read`: reads up to `count` bytes.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct FileRead {
@@ -220,6 +250,7 @@ pub struct FileRead {
     pub count: Option<usize>,
 }
 
+/// The reply to [`FileRead`].
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub struct FileData {
@@ -229,6 +260,7 @@ pub struct FileData {
     pub eof: bool,
 }
 
+/// `guest-file-write`: writes the first `count` bytes, or all.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case", deny_unknown_fields)]
 pub struct FileWrite {
@@ -238,12 +270,14 @@ pub struct FileWrite {
     pub count: Option<usize>,
 }
 
+/// The reply to [`FileWrite`].
 #[derive(Debug, Serialize, Deserialize)]
 pub struct FileWritten {
     pub count: usize,
     pub eof: bool,
 }
 
+/// `guest-file-seek`: moves a handle's position.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct FileSeek {
@@ -253,12 +287,14 @@ pub struct FileSeek {
     pub whence: Value,
 }
 
+/// The reply to [`FileSeek`].
 #[derive(Debug, Serialize, Deserialize)]
 pub struct FilePosition {
     pub position: u64,
     pub eof: bool,
 }
 
+/// `guest-fsfreeze-freeze-list`: freezes the file systems at these mount points, or all.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct FreezeList {
@@ -266,6 +302,7 @@ pub struct FreezeList {
     pub mountpoints: Option<Vec<String>>,
 }
 
+/// Whether the guest's file systems take writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum FreezeState {
@@ -273,6 +310,28 @@ pub enum FreezeState {
     Frozen,
 }
 
+/// `guest-ssh-add-authorized-keys`: adds to a user's `~/.ssh/authorized_keys`.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct AddAuthorizedKeys {
+    pub username: String,
+    pub keys: Vec<String>,
+    /// Whether the keys that are there already are removed.
+    #[serde(default)]
+    pub reset: bool,
+}
+
+/// `guest-set-user-password`: sets the password of a user who exists.
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SetUserPassword {
+    pub username: String,
+    pub password: Base64,
+    /// Whether `password` is a hash, as in `/etc/shadow`.
+    pub crypted: bool,
+}
+
+/// `guest-set-time`: sets the guest's clock.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct SetTime {
@@ -307,6 +366,7 @@ pub struct Download {
     pub path: String,
 }
 
+/// The reply to [`Download`].
 #[derive(Debug, Serialize, Deserialize)]
 pub struct FileFacts {
     /// The permission bits.
@@ -322,6 +382,21 @@ pub struct Upload {
     /// The permission bits of a file that does not exist yet.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mode: Option<u32>,
+}
+
+/// Reads a file, or a folder and all that it holds, as a tar archive. `Output` frames follow the
+/// reply, then `Done` or `Failed`. Every entry's name starts with the last part of `path`.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct DownloadArchive {
+    pub path: String,
+}
+
+/// Unpacks a tar archive into the folder `path`. The frames are those of [`Upload`].
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct UploadArchive {
+    pub path: String,
 }
 
 /// Connects to a TCP port from inside the guest. That connection's bytes follow the reply.

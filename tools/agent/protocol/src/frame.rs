@@ -12,6 +12,7 @@ pub const INPUT_WINDOW: usize = 8;
 
 const HEADER: usize = 5;
 
+/// One message of a streaming command, after its JSON reply.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Frame {
     // To the guest.

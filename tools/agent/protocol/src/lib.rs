@@ -17,8 +17,9 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 pub use relay::relay;
 
-/// The vsock port on which `husk-agent` listens. It also knocks on this port of the host when it
-/// starts. Only root can bind a port below 1024, so no other guest user can pose as the agent.
+/// The vsock port on which `husk-agent` listens. It also connects to this port of the host, to
+/// announce that it has started. Only root can bind a port below 1024, so no other guest user can
+/// pose as the agent.
 pub const VSOCK_PORT: u32 = 703;
 
 /// The virtio console port that the stock `qemu-guest-agent` looks for.

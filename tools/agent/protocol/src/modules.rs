@@ -4,7 +4,7 @@
 pub const PACKED_FOLDER: &str = "/.husk/modules";
 
 /// The drivers of Husk's devices. A kernel has each built in, as a module, or not at all.
-const DRIVERS: [&str; 12] = [
+const DRIVERS: [&str; 13] = [
     "pvpanic_mmio",
     "virtio_pci",
     "virtio_mmio",
@@ -13,21 +13,42 @@ const DRIVERS: [&str; 12] = [
     "virtio_console",
     "virtio_rng",
     "virtio_balloon",
+    "virtio_mem",
     "vmw_vsock_virtio_transport",
     "vmgenid",
     "button",
     "evdev",
 ];
 
-/// The files of those drivers in the text of a `modules.dep`, each after the files it needs.
+/// Those of SCSI disks and CD-ROMs. They take time to load, so only a VM that has one gets them.
+pub const SCSI_DRIVERS: [&str; 4] = ["virtio_scsi", "sd_mod", "sr_mod", "isofs"];
+/// Likewise for shared folders.
+pub const FS_DRIVERS: [&str; 1] = ["virtiofs"];
+/// Likewise for a root on a disk. ext4 needs the checksum without depending on its module.
+pub const ROOT_DRIVERS: [&str; 2] = ["crc32c_generic", "ext4"];
+/// The variable, on the kernel's command line, that names an ext4 disk for init to make the root.
+pub const ROOT_VARIABLE: &str = "HUSK_ROOT";
+
+/// The files of the drivers that every VM gets, in the text of a `modules.dep`, each after the
+/// files it needs.
 pub fn load_order(modules_dep: &str) -> Vec<&str> {
+    load_order_with(modules_dep, &[])
+}
+
+/// The same, followed by the files of `more` drivers.
+pub fn load_order_with<'a>(modules_dep: &'a str, more: &[&str]) -> Vec<&'a str> {
+    load_order_of(modules_dep, &[&DRIVERS[..], more].concat())
+}
+
+/// The files of exactly these drivers, each after the files it needs.
+pub fn load_order_of<'a>(modules_dep: &'a str, drivers: &[&str]) -> Vec<&'a str> {
     let entries: Vec<_> = modules_dep
         .lines()
         .filter_map(|line| line.split_once(':'))
-        .filter(|(file, _)| DRIVERS.iter().any(|driver| is_module(file, driver)))
+        .filter(|(file, _)| drivers.iter().any(|driver| is_module(file, driver)))
         .collect();
     let mut order = Vec::new();
-    for driver in DRIVERS {
+    for driver in drivers {
         let Some((file, needs)) = entries.iter().find(|(file, _)| is_module(file, driver)) else {
             continue;
         };

@@ -18,6 +18,7 @@ pub struct NetworkSettings {
     pub host_name: Option<String>,
 }
 
+/// The settings of one of the guest's interfaces.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Interface {
@@ -32,6 +33,7 @@ pub struct Interface {
     pub neighbours: Vec<Neighbour>,
 }
 
+/// A route through an interface.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Route {
@@ -41,6 +43,7 @@ pub struct Route {
     pub gateway: Option<IpAddr>,
 }
 
+/// A permanent entry for an interface's ARP or neighbour table.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Neighbour {

@@ -22,7 +22,7 @@ pub fn relay(first: impl AsFd, second: impl AsFd) -> io::Result<()> {
             let mut events = PollFlags::empty();
             events.set(PollFlags::IN, from.open && from.pending.is_empty());
             events.set(PollFlags::OUT, to.open && !to.pending.is_empty());
-            // A hang-up is reported for ever, so watch for it only while it would be news.
+            // `poll` reports a hang-up on every call, so a side that has hung up is left out.
             (to.open || !events.is_empty()).then_some((side, events))
         });
         let watched = || sides.iter().flatten();
@@ -44,6 +44,7 @@ pub fn relay(first: impl AsFd, second: impl AsFd) -> io::Result<()> {
     Ok(())
 }
 
+/// One direction of a relay, with the bytes that were read and are not yet written.
 struct Flow {
     buffer: Vec<u8>,
     pending: Range<usize>,

@@ -22,7 +22,7 @@ pub fn now() -> i64 {
 pub fn set(time: Option<i64>) -> Result<Empty> {
     let nanoseconds = time.map_or_else(read_rtc, Ok)?;
     let (tv_sec, tv_nsec) = (nanoseconds / SECOND, nanoseconds % SECOND);
-    clock_settime(ClockId::Realtime, Timespec { tv_sec, tv_nsec }).cannot("set the time")?;
+    clock_settime(ClockId::Realtime, Timespec { tv_sec, tv_nsec }).context("set the time")?;
     // Many guests have no RTC driver, and the time that programs see is right without it.
     if let (Some(_), Ok(rtc)) = (time, File::open("/dev/rtc0")) {
         let _ = sys::set_rtc(&rtc, tv_sec);
@@ -31,7 +31,7 @@ pub fn set(time: Option<i64>) -> Result<Empty> {
 }
 
 fn read_rtc() -> Result<i64> {
-    let text = fs::read_to_string("/sys/class/rtc/rtc0/since_epoch").cannot("read the RTC")?;
+    let text = fs::read_to_string("/sys/class/rtc/rtc0/since_epoch").context("read the RTC")?;
     let seconds: i64 = text
         .trim()
         .parse()

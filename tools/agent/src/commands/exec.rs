@@ -16,10 +16,11 @@ use crate::sys;
 /// For each of the two outputs, as in the stock agent.
 const MAX_OUTPUT: u64 = 16 << 20;
 
+/// The processes that `guest-exec` has started and whose results have not been fetched, by id.
 #[derive(Default)]
-pub struct Processes(Mutex<HashMap<i64, JoinHandle<ExecState>>>);
+pub struct ExecProcesses(Mutex<HashMap<i64, JoinHandle<ExecState>>>);
 
-impl Processes {
+impl ExecProcesses {
     pub fn start(&self, exec: Exec) -> Result<Started> {
         let mut command = Command::new(&exec.path);
         command.args(&exec.arg);
@@ -31,9 +32,9 @@ impl Processes {
         } else {
             Stdio::null()
         });
-        let outputs = capture(&mut command, exec.capture_output).cannot("make a pipe")?;
+        let outputs = capture(&mut command, exec.capture_output).context("make a pipe")?;
         sys::start_session(&mut command, false, None);
-        let child = command.spawn().cannot(format!("run {:?}", exec.path))?;
+        let child = command.spawn().context(format!("run {:?}", exec.path))?;
         // The command holds the pipes' writing ends.
         drop(command);
         let pid = child.id().into();
@@ -42,7 +43,7 @@ impl Processes {
         self.0
             .lock()
             .unwrap()
-            .insert(pid, waiter.cannot("start a thread")?);
+            .insert(pid, waiter.context("start a thread")?);
         Ok(Started { pid })
     }
 

@@ -18,13 +18,14 @@ const MAX_READ: usize = 48 << 20;
 /// Leaves the agent descriptors for connections when a client leaks its handles.
 const MAX_OPEN: usize = 512;
 
+/// The files that `guest-file-open` has opened, by handle.
 #[derive(Default)]
-pub struct Handles {
+pub struct OpenFiles {
     open: Mutex<HashMap<i64, Arc<File>>>,
     last: AtomicI64,
 }
 
-impl Handles {
+impl OpenFiles {
     pub fn open(&self, FileOpen { path, mode }: FileOpen) -> Result<i64> {
         if self.open.lock().unwrap().len() >= MAX_OPEN {
             return Err(Error::new(format!("{MAX_OPEN} files are open already")));
@@ -44,7 +45,7 @@ impl Handles {
         };
         // A FIFO or a device must not hold the command up.
         options.custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY);
-        let file = options.open(&path).cannot(format!("open {path:?}"))?;
+        let file = options.open(&path).context(format!("open {path:?}"))?;
         let handle = self.last.fetch_add(1, Ordering::Relaxed) + 1;
         self.open.lock().unwrap().insert(handle, Arc::new(file));
         Ok(handle)
@@ -72,7 +73,7 @@ impl Handles {
             .read_to_end(&mut bytes)
         {
             Err(error) if error.kind() == ErrorKind::WouldBlock => false,
-            result => result.cannot("read the file")? < wanted,
+            result => result.context("read the file")? < wanted,
         };
         Ok(FileData {
             count: bytes.len(),
@@ -96,7 +97,7 @@ impl Handles {
             .ok_or_else(|| Error::new("count is over the data's size"))?;
         (&*self.get(handle)?)
             .write_all(bytes)
-            .cannot("write the file")?;
+            .context("write the file")?;
         Ok(FileWritten { count, eof: false })
     }
 
@@ -121,7 +122,7 @@ impl Handles {
         };
         let position = (&*self.get(handle)?)
             .seek(target)
-            .cannot("seek in the file")?;
+            .context("seek in the file")?;
         Ok(FilePosition {
             position,
             eof: false,

@@ -20,6 +20,7 @@ const WHILE_FROZEN: [&str; 6] = [
     command::Thaw::NAME,
 ];
 
+/// Freezes and thaws the guest's file systems, and remembers which it did last.
 #[derive(Default)]
 pub struct Freezer {
     frozen: AtomicBool,
@@ -44,20 +45,20 @@ impl Freezer {
         let _changing = self.changing.lock().unwrap();
         let wanted = |mount: &&Mount| {
             only.as_ref()
-                .is_none_or(|only| only.iter().any(|point| mount.point == **point))
+                .is_none_or(|only| only.iter().any(|point| mount.mount_point == **point))
         };
         let mounts = disk_mounts()?;
         let mut count = 0;
         // The newest goes first: it may be a loop device whose file is on an older one.
         for mount in mounts.iter().rev().filter(wanted) {
-            match File::open(&mount.point).and_then(|root| sys::set_frozen(&root, true)) {
+            match File::open(&mount.mount_point).and_then(|root| sys::set_frozen(&root, true)) {
                 Ok(()) => count += 1,
                 // It cannot be frozen, or it is a second mount of one that is.
                 Err(error)
                     if matches!(error.raw_os_error(), Some(libc::EOPNOTSUPP | libc::EBUSY)) => {}
                 Err(error) => {
                     thaw_all(&mounts);
-                    return Err(error).cannot(format!("freeze {:?}", mount.point));
+                    return Err(error).context(format!("freeze {:?}", mount.mount_point));
                 }
             }
         }
@@ -76,14 +77,15 @@ impl Freezer {
 fn disk_mounts() -> Result<Vec<Mount>> {
     Ok(mounts::list()?
         .into_iter()
-        .filter(Mount::is_on_a_disk)
+        .filter(mounts::is_on_a_disk)
         .collect())
 }
 
 /// Also thaws what an earlier run of the agent froze.
 fn thaw_all(mounts: &[Mount]) -> u32 {
-    let thaw =
-        |mount: &Mount| File::open(&mount.point).and_then(|root| sys::set_frozen(&root, false));
+    let thaw = |mount: &Mount| {
+        File::open(&mount.mount_point).and_then(|root| sys::set_frozen(&root, false))
+    };
     mounts
         .iter()
         .map(|mount| u32::from(thaw(mount).is_ok()))

@@ -1,13 +1,15 @@
 //! The table of commands, and the loop that serves them.
 
 mod clock;
+mod credentials;
 mod exec;
-mod facts;
 mod files;
 mod forward;
 mod freeze;
-pub mod network;
+mod info;
+mod network;
 mod power;
+mod share;
 mod stream;
 mod transfer;
 
@@ -21,12 +23,12 @@ use serde_json::{Map, Value};
 use crate::connection::Connection;
 use crate::error::{Error, Result};
 
-/// What outlives a connection. The host may open a file on one and read it on another.
+/// The state that all connections share. The host may open a file on one and read it on another.
 pub struct Agent {
     disabled: Vec<String>,
     under_init: bool,
-    files: files::Handles,
-    processes: exec::Processes,
+    files: files::OpenFiles,
+    processes: exec::ExecProcesses,
     freezer: freeze::Freezer,
     /// Read-locked by every command that is streaming.
     pub streams: RwLock<()>,
@@ -46,12 +48,23 @@ impl Agent {
     }
 
     /// Why the command may not run now, if it may not.
-    fn refusal(&self, name: &str) -> Option<&'static str> {
-        // Forbidding a stock command also closes the faster way to do the same.
+    fn disabled_reason(&self, name: &str) -> Option<&'static str> {
+        // Forbidding a command of the QEMU guest agent also forbids our own commands that do the same.
         let stock: &[&str] = match name {
             command::ExecStream::NAME => &[command::Exec::NAME],
-            command::Download::NAME => &[command::FileOpen::NAME, command::FileRead::NAME],
-            command::Upload::NAME => &[command::FileOpen::NAME, command::FileWrite::NAME],
+            command::Download::NAME | command::DownloadArchive::NAME => &[
+                command::FileOpen::NAME,
+                command::FileRead::NAME,
+                command::Download::NAME,
+            ],
+            command::Upload::NAME | command::UploadArchive::NAME => &[
+                command::FileOpen::NAME,
+                command::FileWrite::NAME,
+                command::Upload::NAME,
+            ],
+            command::AddAuthorizedKeys::NAME | command::SetUserPassword::NAME => {
+                &[command::FileOpen::NAME, command::FileWrite::NAME]
+            }
             _ => &[],
         };
         if self
@@ -68,7 +81,8 @@ impl Agent {
     }
 }
 
-pub struct Entry {
+/// A command that the agent knows, and its handler.
+pub struct CommandEntry {
     name: &'static str,
     /// An error ends the connection.
     run: fn(&Agent, Value, &mut Connection) -> io::Result<()>,
@@ -77,7 +91,7 @@ pub struct Entry {
 /// `$how` is one of the functions below, which differ in how they reply.
 macro_rules! entry {
     ($how:ident $command:ty, $handler:expr) => {
-        Entry {
+        CommandEntry {
             name: <$command>::NAME,
             run: |agent, arguments, connection| {
                 $how::<$command, _>(agent, arguments, connection, $handler)
@@ -86,11 +100,11 @@ macro_rules! entry {
     };
 }
 
-const COMMANDS: &[Entry] = &[
+const COMMANDS: &[CommandEntry] = &[
     entry!(plain command::Sync, |_, sync| Ok(sync.id)),
     entry!(delimited command::SyncDelimited, |_, sync| Ok(sync.id)),
     entry!(plain command::Ping, |_, _| Ok(Empty {})),
-    entry!(plain command::Info, |agent, _| Ok(info(agent))),
+    entry!(plain command::Info, |agent, _| Ok(agent_info(agent))),
     entry!(silent command::Shutdown, power::shutdown),
     entry!(plain command::Exec, |agent, exec| agent.processes.start(exec)),
     entry!(plain command::ExecStatus, |agent, status| agent.processes.status(status.pid)),
@@ -104,22 +118,27 @@ const COMMANDS: &[Entry] = &[
     entry!(plain command::Freeze, |agent, _| agent.freezer.freeze(None)),
     entry!(plain command::FreezeList, |agent, list| agent.freezer.freeze(list.mountpoints)),
     entry!(plain command::Thaw, |agent, _| agent.freezer.thaw()),
+    entry!(plain command::AddAuthorizedKeys, |_, keys| credentials::add_authorized_keys(keys)),
+    entry!(plain command::SetUserPassword, |_, password| credentials::set_password(password)),
     entry!(plain command::GetTime, |_, _| Ok(clock::now())),
     entry!(plain command::SetTime, |_, set| clock::set(set.time)),
     entry!(plain command::GetTimezone, |_, _| clock::zone()),
-    entry!(plain command::GetOsInfo, |_, _| Ok(facts::os())),
-    entry!(plain command::GetHostName, |_, _| Ok(facts::host_name())),
-    entry!(plain command::GetFilesystems, |_, _| facts::filesystems()),
-    entry!(plain command::GetUsers, |_, _| Ok(facts::users())),
+    entry!(plain command::GetOsInfo, |_, _| Ok(info::os())),
+    entry!(plain command::GetHostName, |_, _| Ok(info::host_name())),
+    entry!(plain command::GetFilesystems, |_, _| info::filesystems()),
+    entry!(plain command::GetUsers, |_, _| Ok(info::users())),
     entry!(plain command::GetInterfaces, |_, _| network::interfaces()),
     entry!(plain protocol::network::NetworkSettings, |_, settings| network::configure(&settings)),
+    entry!(plain command::MountShare, |_, share| share::mount(&share)),
     entry!(stream command::ExecStream, stream::start),
     entry!(stream command::Download, transfer::download),
     entry!(stream command::Upload, transfer::upload),
+    entry!(stream command::DownloadArchive, transfer::download_archive),
+    entry!(stream command::UploadArchive, transfer::upload_archive),
     entry!(stream command::ForwardTcp, forward::connect),
 ];
 
-pub fn find(name: &str) -> Option<&'static Entry> {
+pub fn find(name: &str) -> Option<&'static CommandEntry> {
     COMMANDS.iter().find(|entry| entry.name == name)
 }
 
@@ -145,12 +164,12 @@ pub fn serve(agent: &Agent, mut connection: Connection) -> io::Result<()> {
                  id,
              }| {
                 connection.request_id = id;
-                // Clients know these two cases by the stock agent's words.
+                // Clients tell these two cases apart by the wording of the QEMU guest agent's messages.
                 let unknown =
-                    || Error::no_command(format!("The command {name} has not been found"));
+                    || Error::command_not_found(format!("The command {name} has not been found"));
                 let entry = find(&name).ok_or_else(unknown)?;
-                match agent.refusal(&name) {
-                    Some(why) => Err(Error::no_command(format!(
+                match agent.disabled_reason(&name) {
+                    Some(why) => Err(Error::command_not_found(format!(
                         "Command {name} has been disabled: {why}"
                     ))),
                     None => Ok((entry, arguments)),
@@ -203,9 +222,9 @@ fn silent<C: Command, H: Fn(&Agent, C) -> Result<()>>(
 }
 
 /// The part of a streaming command that follows its reply.
-type Stream = Box<dyn FnOnce(&Agent, &mut Connection) -> io::Result<()>>;
+type StreamHandler = Box<dyn FnOnce(&Agent, &mut Connection) -> io::Result<()>>;
 
-fn stream<C: Command, H: Fn(C) -> Result<(C::Reply, Stream)>>(
+fn stream<C: Command, H: Fn(C) -> Result<(C::Reply, StreamHandler)>>(
     agent: &Agent,
     arguments: Value,
     connection: &mut Connection,
@@ -223,10 +242,10 @@ fn stream<C: Command, H: Fn(C) -> Result<(C::Reply, Stream)>>(
     }
 }
 
-fn info(agent: &Agent) -> AgentInfo {
-    let describe = |entry: &Entry| CommandInfo {
+fn agent_info(agent: &Agent) -> AgentInfo {
+    let describe = |entry: &CommandEntry| CommandInfo {
         name: entry.name.into(),
-        enabled: agent.refusal(entry.name).is_none(),
+        enabled: agent.disabled_reason(entry.name).is_none(),
         success_response: entry.name != command::Shutdown::NAME,
     };
     let version = env!("CARGO_PKG_VERSION").into();

@@ -4,32 +4,22 @@ use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::Path;
 
-use netlink::{Link, LinkChange, Routing};
+use netlink::{Link, LinkChange, Rtnetlink};
 use protocol::command::Empty;
 use protocol::network::{Interface, NetworkSettings};
 use serde_json::{Value, json};
 
 use crate::error::{Context, Error, Result};
 
-const LOOPBACK: u32 = 1;
 const RESOLV_CONF: &str = "/etc/resolv.conf";
 const HOSTS: &str = "/etc/hosts";
-
-pub fn raise_loopback() -> Result<()> {
-    let up = LinkChange {
-        up: Some(true),
-        ..LinkChange::default()
-    };
-    Routing::open()
-        .and_then(|mut routing| routing.change_link(LOOPBACK, up))
-        .cannot("raise lo")
-}
+const HOSTS_START: &str = "127.0.0.1 localhost\n::1 localhost\n127.0.1.1 ";
 
 pub fn interfaces() -> Result<Value> {
-    let list = |mut routing: Routing| Ok((routing.links()?, routing.addresses()?));
-    let (links, addresses) = Routing::open()
+    let list = |mut netlink: Rtnetlink| Ok((netlink.links()?, netlink.addresses()?));
+    let (links, addresses) = Rtnetlink::open()
         .and_then(list)
-        .cannot("list the interfaces")?;
+        .context("list the interfaces")?;
     let counters = fs::read_to_string("/proc/net/dev").unwrap_or_default();
     let describe = |link: &Link| {
         let own = addresses
@@ -78,28 +68,28 @@ pub fn configure(settings: &NetworkSettings) -> Result<Empty> {
     {
         return Err(Error::new(format!("{name:?} is not a host or domain name")));
     }
-    let mut routing = Routing::open().cannot("open netlink")?;
-    let mut links = routing.links().cannot("list the interfaces")?;
+    let mut netlink = Rtnetlink::open().context("open netlink")?;
+    let mut links = netlink.links().context("list the interfaces")?;
     links.retain(|link| {
         link.mac.is_some() && link.kind.as_deref().is_none_or(|kind| kind == "veth")
     });
-    let plans = settings
+    let setups = settings
         .interfaces
         .iter()
         .enumerate()
-        .map(|(place, wanted)| Plan::new(wanted, place, &links));
-    for plan in plans.collect::<Result<Vec<_>>>()? {
-        plan.apply(&mut routing)
-            .cannot(format!("set {} up", plan.link.name))?;
+        .map(|(position, wanted)| InterfaceSetup::new(wanted, position, &links));
+    for setup in setups.collect::<Result<Vec<_>>>()? {
+        setup
+            .apply(&mut netlink)
+            .context(format!("set {} up", setup.link.name))?;
     }
     if let Some(name) = &settings.host_name {
-        rustix::system::sethostname(name.as_bytes()).cannot("set the host name")?;
+        rustix::system::sethostname(name.as_bytes()).context("set the host name")?;
         // As in a container, the names of the machine itself resolve. An image's own file stays.
-        if !Path::new(HOSTS).exists() {
-            write_in_etc(
-                HOSTS,
-                &format!("127.0.0.1 localhost\n::1 localhost\n127.0.1.1 {name}\n"),
-            )?;
+        // A clone has ours, with the name of the VM that was saved.
+        let is_ours = |text: String| text.starts_with(HOSTS_START) && text.lines().count() == 3;
+        if !Path::new(HOSTS).exists() || fs::read_to_string(HOSTS).is_ok_and(is_ours) {
+            write_in_etc(HOSTS, &format!("{HOSTS_START}{name}\n"))?;
         }
     }
     if !settings.dns_servers.is_empty() {
@@ -117,23 +107,23 @@ pub fn configure(settings: &NetworkSettings) -> Result<Empty> {
 }
 
 /// An interface's settings, checked before anything is changed.
-struct Plan<'a> {
+struct InterfaceSetup<'a> {
     link: &'a Link,
     wanted: &'a Interface,
     mac: Option<[u8; 6]>,
     neighbour_macs: Vec<[u8; 6]>,
 }
 
-impl<'a> Plan<'a> {
-    fn new(wanted: &'a Interface, place: usize, links: &'a [Link]) -> Result<Self> {
+impl<'a> InterfaceSetup<'a> {
+    fn new(wanted: &'a Interface, position: usize, links: &'a [Link]) -> Result<Self> {
         let mac = wanted.mac.as_deref().map(parse_mac).transpose()?;
         let link = links
             .iter()
             .find(|link| link.mac == mac)
-            .or(links.get(place));
+            .or(links.get(position));
         let link = link.ok_or_else(|| {
             Error::new(format!(
-                "the guest has no interface number {place}; is virtio_net loaded?"
+                "the guest has no interface number {position}; is virtio_net loaded?"
             ))
         })?;
         let neighbour_macs = wanted
@@ -148,10 +138,10 @@ impl<'a> Plan<'a> {
         })
     }
 
-    fn apply(&self, routing: &mut Routing) -> io::Result<()> {
+    fn apply(&self, netlink: &mut Rtnetlink) -> io::Result<()> {
         let (index, wanted, unchanged) = (self.link.index, self.wanted, LinkChange::default());
         // Going down drops the link's routes, neighbours and IPv6 addresses.
-        routing.change_link(
+        netlink.change_link(
             index,
             LinkChange {
                 up: Some(false),
@@ -159,16 +149,16 @@ impl<'a> Plan<'a> {
             },
         )?;
         // Backwards, since deleting the first address of a subnet deletes the others with it.
-        for old in routing
+        for old in netlink
             .addresses()?
             .iter()
             .rev()
             .filter(|address| address.link == index)
         {
-            routing.delete_address(index, old.address)?;
+            netlink.delete_address(index, old.address)?;
         }
         let mac = self.mac.filter(|_| self.mac != self.link.mac);
-        routing.change_link(
+        netlink.change_link(
             index,
             LinkChange {
                 up: Some(true),
@@ -184,11 +174,11 @@ impl<'a> Plan<'a> {
             .iter()
             .filter(|address| usable(address.addr()))
         {
-            routing.add_address(index, *address)?;
+            netlink.add_address(index, *address)?;
         }
         for (neighbour, mac) in wanted.neighbours.iter().zip(&self.neighbour_macs) {
             if usable(neighbour.address) {
-                routing.add_neighbour(index, neighbour.address, *mac)?;
+                netlink.add_neighbour(index, neighbour.address, *mac)?;
             }
         }
         // A gateway must be reachable before a route can use it.
@@ -197,7 +187,7 @@ impl<'a> Plan<'a> {
         routes.retain(|route| usable(route.destination.addr()));
         routes
             .iter()
-            .try_for_each(|route| routing.add_route(index, route.destination, route.gateway))
+            .try_for_each(|route| netlink.add_route(index, route.destination, route.gateway))
     }
 }
 
@@ -217,14 +207,14 @@ fn write_in_etc(path: &str, text: &str) -> Result<()> {
         Err(error) if error.kind() == ErrorKind::NotFound => {
             fs::remove_file(path).and_then(|()| fs::write(path, text))
         }
-        Err(error) if error.kind() == ErrorKind::ReadOnlyFilesystem => cover(path, text),
+        Err(error) if error.kind() == ErrorKind::ReadOnlyFilesystem => bind_mount_over(path, text),
         written => written,
     };
-    written.cannot(format!("write {path}"))
+    written.context(format!("write {path}"))
 }
 
 /// Mounts a file in memory over one on a read-only root. One that is absent has to stay so.
-fn cover(path: &str, text: &str) -> io::Result<()> {
+fn bind_mount_over(path: &str, text: &str) -> io::Result<()> {
     let copy = Path::new("/dev").join(format!(".husk{}", path.replace('/', "-")));
     fs::write(&copy, text)?;
     match rustix::mount::mount_bind(&copy, path) {

@@ -1,4 +1,4 @@
-//! `guest-shutdown`
+//! `guest-shutdown`: powers the guest off, halts it or reboots it.
 
 use std::io::ErrorKind;
 use std::process::{Command, Stdio};
@@ -11,7 +11,7 @@ use crate::init;
 
 pub fn shutdown(agent: &Agent, Shutdown { mode }: Shutdown) -> Result<()> {
     if agent.under_init {
-        return init::request(mode).cannot("signal init");
+        return init::request(mode).context("signal init");
     }
     let name = match mode {
         ShutdownMode::Powerdown => "poweroff",
@@ -24,7 +24,7 @@ pub fn shutdown(agent: &Agent, Shutdown { mode }: Shutdown) -> Result<()> {
         Err(error) if error.kind() == ErrorKind::NotFound => run(name),
         output => output,
     };
-    let output = output.cannot(format!("run {name}"))?;
+    let output = output.context(format!("run {name}"))?;
     if output.status.success() {
         return Ok(());
     }

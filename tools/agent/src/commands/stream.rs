@@ -17,32 +17,34 @@ use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, wa
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use rustix::termios::{Winsize, tcsetwinsize};
 
-use super::{Agent, Stream, exec};
+use super::{Agent, StreamHandler, exec};
 use crate::accounts::Account;
-use crate::connection::{Connection, Writer};
+use crate::connection::{Connection, SharedWriter};
 use crate::error::{Context, Error, Result};
 use crate::sys;
 
 /// How long the program's children may go on writing to its output after it has ended.
-const LINGER: Duration = Duration::from_secs(1);
+const OUTPUT_DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 /// From SIGHUP to SIGKILL, when the host has hung up.
 const HANG_UP_GRACE: Duration = Duration::from_secs(2);
 /// What a terminal takes for the end of input.
 const CONTROL_D: u8 = 4;
 
-struct Process {
+/// A running program, with our ends of its pipes or its terminal.
+struct StreamingProcess {
     child: Child,
     input: File,
     outputs: Vec<Output>,
     terminal: Option<File>,
 }
 
+/// One output of the program, and the kind of frame that carries it.
 struct Output {
     source: File,
     frame: fn(Vec<u8>) -> Frame,
 }
 
-pub fn start(request: ExecStream) -> Result<(Started, Stream)> {
+pub fn start(request: ExecStream) -> Result<(Started, StreamHandler)> {
     let mut command = Command::new(&request.path);
     let account = request.user.as_deref().map(Account::find).transpose()?;
     if let Some(Account { name, home, .. }) = &account {
@@ -65,13 +67,13 @@ pub fn start(request: ExecStream) -> Result<(Started, Stream)> {
     let terminal = request
         .tty
         .map(|size| attach_terminal(&mut command, size, account.as_ref()));
-    let terminal = terminal.transpose().cannot("open a terminal")?;
+    let terminal = terminal.transpose().context("open a terminal")?;
     sys::start_session(&mut command, terminal.is_some(), account);
-    let child = command.spawn().cannot(format!("run {:?}", request.path))?;
+    let child = command.spawn().context(format!("run {:?}", request.path))?;
     let started = Started {
         pid: child.id().into(),
     };
-    let process = Process::new(child, terminal);
+    let process = StreamingProcess::new(child, terminal);
     Ok((
         started,
         Box::new(|agent, connection| process.run(agent, connection)),
@@ -107,7 +109,7 @@ fn resize(terminal: &File, size: TerminalSize) -> io::Result<()> {
     Ok(tcsetwinsize(terminal, size)?)
 }
 
-impl Process {
+impl StreamingProcess {
     fn new(mut child: Child, terminal: Option<[File; 3]>) -> Self {
         if let Some([input, source, terminal]) = terminal {
             let outputs = vec![Output {
@@ -157,7 +159,7 @@ impl Process {
         let (queue, queued) = mpsc::sync_channel(INPUT_WINDOW);
         let (writer, is_terminal) = (connection.writer.clone(), terminal.is_some());
         // Not joined: a child of the program may hold its input open and never read it.
-        thread::spawn(move || feed(input, queued, is_terminal, &writer));
+        thread::spawn(move || forward_input(input, queued, is_terminal, &writer));
         let (ended, writer) = (&ended, &connection.writer);
         thread::scope(|scope| {
             let waiter = scope.spawn(move || {
@@ -165,7 +167,7 @@ impl Process {
                 wait_without_reaping(pid)
             });
             scope.spawn(move || {
-                let delivered = pump(outputs, ended, writer);
+                let delivered = forward_output(outputs, ended, writer);
                 let exit = waiter.join().expect("waiting does not panic");
                 delivered.and_then(|()| writer.send(Frame::Exit(exit?)))
             });
@@ -182,8 +184,8 @@ impl Process {
                     _ => {}
                 }
             }
-            for (patience, next) in [(Duration::ZERO, Signal::HUP), (HANG_UP_GRACE, Signal::KILL)] {
-                if !has_ended(ended, patience) {
+            for (timeout, next) in [(Duration::ZERO, Signal::HUP), (HANG_UP_GRACE, Signal::KILL)] {
+                if !has_ended(ended, timeout) {
                     signal(pid, Some(next));
                 }
             }
@@ -196,12 +198,13 @@ fn signal(leader: Pid, signal: Option<Signal>) {
     let _ = signal.map(|signal| kill_process_group(leader, signal));
 }
 
-fn has_ended(ended: &PipeReader, patience: Duration) -> bool {
-    let timeout = Timespec::try_from(patience).ok();
+fn has_ended(ended: &PipeReader, timeout: Duration) -> bool {
+    let timeout = Timespec::try_from(timeout).ok();
     poll(&mut [PollFd::new(ended, PollFlags::IN)], timeout.as_ref()) == Ok(1)
 }
 
-/// While the process is not reaped its id cannot be reused, so a late signal hits no stranger.
+/// While the process is not reaped its id cannot be reused, so a late signal cannot reach another
+/// process.
 fn wait_without_reaping(pid: Pid) -> io::Result<Exit> {
     let options = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
     let status = rustix::io::retry_on_intr(|| waitid(WaitId::Pid(pid), options))?;
@@ -214,7 +217,12 @@ fn wait_without_reaping(pid: Pid) -> io::Result<Exit> {
     exit.ok_or_else(|| io::Error::other("the process has no exit status"))
 }
 
-fn feed(mut input: File, queued: Receiver<Vec<u8>>, is_terminal: bool, writer: &Writer) {
+fn forward_input(
+    mut input: File,
+    queued: Receiver<Vec<u8>>,
+    is_terminal: bool,
+    writer: &SharedWriter,
+) {
     for bytes in queued {
         // Input that the program no longer takes is dropped. The host sends no more of it once
         // its window is used up.
@@ -228,7 +236,11 @@ fn feed(mut input: File, queued: Receiver<Vec<u8>>, is_terminal: bool, writer: &
 }
 
 /// Sends the outputs on until they are closed, or the program has ended and they are drained.
-fn pump(mut outputs: Vec<Output>, ended: &PipeReader, writer: &Writer) -> io::Result<()> {
+fn forward_output(
+    mut outputs: Vec<Output>,
+    ended: &PipeReader,
+    writer: &SharedWriter,
+) -> io::Result<()> {
     let mut deadline: Option<Instant> = None;
     while !outputs.is_empty() {
         let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
@@ -253,7 +265,7 @@ fn pump(mut outputs: Vec<Output>, ended: &PipeReader, writer: &Writer) -> io::Re
         };
         let ready: Vec<_> = fds.iter().map(|fd| !fd.revents().is_empty()).collect();
         if ready.get(outputs.len()) == Some(&true) {
-            deadline = Some(Instant::now() + LINGER);
+            deadline = Some(Instant::now() + OUTPUT_DRAIN_TIMEOUT);
         }
         for index in (0..outputs.len()).rev().filter(|&index| ready[index]) {
             // A terminal that every process has closed reads as an error.
@@ -268,7 +280,7 @@ fn pump(mut outputs: Vec<Output>, ended: &PipeReader, writer: &Writer) -> io::Re
 
 impl Output {
     /// Sends what has been written so far. A slow host must not cost the program its last lines.
-    fn drain(&self, writer: &Writer) -> io::Result<()> {
+    fn drain(&self, writer: &SharedWriter) -> io::Result<()> {
         // A terminal counts only the front of its buffer, so ask again, a bounded number of times.
         for _ in 0..32 {
             let mut waiting = (&self.source).take(rustix::io::ioctl_fionread(&self.source)?);

@@ -15,10 +15,10 @@ use crate::mounts;
 
 pub fn mount_all() {
     let plain = MountFlags::NOSUID | MountFlags::NODEV;
-    let inert = plain | MountFlags::NOEXEC;
-    mount_once("proc", "/proc", inert, c"");
-    mount_once("sysfs", "/sys", inert, c"");
-    mount_once("cgroup2", "/sys/fs/cgroup", inert, c"");
+    let no_exec = plain | MountFlags::NOEXEC;
+    mount_once("proc", "/proc", no_exec, c"");
+    mount_once("sysfs", "/sys", no_exec, c"");
+    mount_once("cgroup2", "/sys/fs/cgroup", no_exec, c"");
     mount_once("devtmpfs", "/dev", MountFlags::NOSUID, c"mode=755");
     mount_once(
         "devpts",
@@ -55,18 +55,24 @@ fn mount_once(kind: &str, point: &str, flags: MountFlags, options: &CStr) {
     match mount(kind, point, kind, flags, options) {
         // The kernel was built without it.
         Err(Errno::NODEV | Errno::NOENT) if kind == "cgroup2" => {}
-        outcome => warn(outcome.cannot(format!("mount {kind} on {point}"))),
+        outcome => warn(outcome.context(format!("mount {kind} on {point}"))),
     }
 }
 
 pub fn unmount_all() {
     rustix::fs::sync();
     let mounts = mounts::list().unwrap_or_default();
-    for mount in mounts.iter().rev().filter(|mount| mount.is_on_a_disk()) {
+    for mount in mounts
+        .iter()
+        .rev()
+        .filter(|mount| mounts::is_on_a_disk(mount))
+    {
         // The root cannot be unmounted. Once read-only, it is just as clean.
-        if mount.point == Path::new("/") || unmount(&mount.point, UnmountFlags::empty()).is_err() {
-            let outcome = mount_remount(&mount.point, MountFlags::RDONLY, "");
-            warn(outcome.cannot(format!("make {:?} read-only", mount.point)));
+        if mount.mount_point == Path::new("/")
+            || unmount(&mount.mount_point, UnmountFlags::empty()).is_err()
+        {
+            let outcome = mount_remount(&mount.mount_point, MountFlags::RDONLY, "");
+            warn(outcome.context(format!("make {:?} read-only", mount.mount_point)));
         }
     }
 }

@@ -5,7 +5,8 @@
 
 mod buttons;
 mod filesystems;
-mod modules;
+pub mod modules;
+mod root;
 
 use std::io;
 use std::os::unix::process::CommandExt;
@@ -13,6 +14,7 @@ use std::process::{Command, Stdio};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use netlink::{LinkChange, Rtnetlink};
 use protocol::command::ShutdownMode;
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, wait};
@@ -20,18 +22,19 @@ use rustix::system::{RebootCommand, reboot};
 use signal_hook::consts::{SIGCHLD, SIGINT, SIGTERM, SIGUSR1, SIGUSR2};
 use signal_hook::iterator::Signals;
 
-use crate::commands::network;
 use crate::error::{Context, Error, Result};
 use crate::sys;
 
 pub const UNDER_INIT_FLAG: &str = "--under-init";
 
+const LOOPBACK: u32 = 1;
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// From SIGTERM to SIGKILL at shutdown.
-const GRACE: Duration = Duration::from_secs(5);
-/// An agent that fails this many times in a row, each sooner than `STEADY`, cannot start at all.
+const SHUTDOWN_GRACE: Duration = Duration::from_secs(5);
+/// An agent that fails this many times in a row, each sooner than `MIN_HEALTHY_UPTIME`, cannot
+/// start at all.
 const MAX_FAILURES: u32 = 3;
-const STEADY: Duration = Duration::from_secs(10);
+const MIN_HEALTHY_UPTIME: Duration = Duration::from_secs(10);
 
 pub fn run() -> ! {
     let mode = supervise().unwrap_or_else(|error| {
@@ -46,7 +49,7 @@ pub fn run() -> ! {
         // A halted VM would hold its memory for ever.
         ShutdownMode::Powerdown | ShutdownMode::Halt => RebootCommand::PowerOff,
     };
-    warn(reboot(command).cannot("stop the machine"));
+    warn(reboot(command).context("stop the machine"));
     std::process::exit(1)
 }
 
@@ -68,10 +71,12 @@ fn warn(outcome: Result<()>) {
 
 fn supervise() -> Result<ShutdownMode> {
     let signals = Signals::new([SIGCHLD, SIGINT, SIGTERM, SIGUSR1, SIGUSR2, libc::SIGPWR]);
-    let mut signals = signals.cannot("handle signals")?;
+    let mut signals = signals.context("handle signals")?;
     filesystems::mount_all();
     modules::load_all();
-    warn(network::raise_loopback());
+    root::set_up()?;
+    modules::stand_in_for_modprobe();
+    warn(bring_up_loopback());
     // Ctrl-Alt-Del now arrives as SIGINT. This fails in a container, which has no keyboard.
     let _ = reboot(RebootCommand::CadOff);
     buttons::watch();
@@ -87,7 +92,7 @@ fn supervise() -> Result<ShutdownMode> {
                 continue;
             }
             let failed = status.exit_status().is_some_and(|code| code != 0);
-            failures = if failed && started.elapsed() < STEADY {
+            failures = if failed && started.elapsed() < MIN_HEALTHY_UPTIME {
                 failures + 1
             } else {
                 0
@@ -104,6 +109,16 @@ fn supervise() -> Result<ShutdownMode> {
     Ok(ShutdownMode::Powerdown)
 }
 
+fn bring_up_loopback() -> Result<()> {
+    let up = LinkChange {
+        up: Some(true),
+        ..LinkChange::default()
+    };
+    Rtnetlink::open()
+        .and_then(|mut netlink| netlink.change_link(LOOPBACK, up))
+        .context("bring up lo")
+}
+
 fn start_agent() -> Result<Pid> {
     let mut command = Command::new("/proc/self/exe");
     command
@@ -113,7 +128,8 @@ fn start_agent() -> Result<Pid> {
     // The kernel sets HOME to / and TERM to its console's, which a command does not run on.
     command
         .env("PATH", std::env::var_os("PATH").unwrap_or(PATH.into()))
-        .env_remove("TERM");
+        .env_remove("TERM")
+        .env_remove(protocol::modules::ROOT_VARIABLE);
     command.env(
         "HOME",
         if std::path::Path::new("/root").is_dir() {
@@ -122,14 +138,16 @@ fn start_agent() -> Result<Pid> {
             "/"
         },
     );
-    Ok(Pid::from_child(&command.spawn().cannot("start the agent")?))
+    Ok(Pid::from_child(
+        &command.spawn().context("start the agent")?,
+    ))
 }
 
 fn end_processes() {
     for signal in [Signal::TERM, Signal::KILL] {
         sys::signal_all(signal);
         sys::signal_all(Signal::CONT);
-        let deadline = Instant::now() + GRACE;
+        let deadline = Instant::now() + SHUTDOWN_GRACE;
         while Instant::now() < deadline {
             match wait(WaitOptions::NOHANG) {
                 Err(Errno::CHILD) => return,

@@ -4,7 +4,9 @@ use std::fs::{self, File};
 use std::io::{self, BufReader};
 use std::path::{Path, PathBuf};
 
-use protocol::modules::{PACKED_FOLDER, load_order};
+use protocol::modules::{
+    FS_DRIVERS, PACKED_FOLDER, ROOT_DRIVERS, SCSI_DRIVERS, load_order_of, load_order_with,
+};
 use rustix::io::Errno;
 use rustix::system::{finit_module, init_module, uname};
 
@@ -15,16 +17,62 @@ use crate::error::Context;
 const KERNEL_UNPACKS: i32 = 4;
 
 pub fn load_all() {
-    let installed = Path::new("/lib/modules").join(&*uname().release().to_string_lossy());
-    for folder in [PathBuf::from(PACKED_FOLDER), installed] {
+    // `husk run` packs these only for a VM that needs them.
+    let optional = [&SCSI_DRIVERS[..], &FS_DRIVERS, &ROOT_DRIVERS].concat();
+    for (folder, more) in [
+        (PathBuf::from(PACKED_FOLDER), optional),
+        (installed_folder(), Vec::new()),
+    ] {
         let Ok(modules_dep) = fs::read_to_string(folder.join("modules.dep")) else {
             continue;
         };
-        for file in load_order(&modules_dep) {
-            warn(load(&folder.join(file)).cannot(format!("load the module {file}")));
+        for file in load_order_with(&modules_dep, &more) {
+            warn(load(&folder.join(file)).context(format!("load the module {file}")));
         }
         return;
     }
+}
+
+fn installed_folder() -> PathBuf {
+    Path::new("/lib/modules").join(&*uname().release().to_string_lossy())
+}
+
+/// Has the kernel run this program when it wants a module, in a root that has no `modprobe`.
+pub fn stand_in_for_modprobe() {
+    if !Path::new("/sbin/modprobe").exists() {
+        // A kernel without modules lacks the file.
+        let _ = fs::write("/proc/sys/kernel/modprobe", "/proc/1/exe");
+    }
+}
+
+/// Loads the module that the kernel asks for, by its name or an alias such as `fs-xfs`.
+pub fn load_on_request(wanted: &str) -> io::Result<()> {
+    let folder = installed_folder();
+    let read = |name| fs::read_to_string(folder.join(name));
+    let (modules_dep, aliases) = (read("modules.dep")?, read("modules.alias")?);
+    let soft_needs = read("modules.softdep").unwrap_or_default();
+    let mut names = Vec::new();
+    for module in resolve_alias(&aliases, wanted) {
+        let start = format!("softdep {module} pre: ");
+        let needs = (soft_needs.lines()).filter_map(|line| line.strip_prefix(&start));
+        let needs = needs.flat_map(|line| line.split(' ').take_while(|word| *word != "post:"));
+        names.extend(needs.flat_map(|need| resolve_alias(&aliases, need)));
+        names.push(module);
+    }
+    let names = Vec::from_iter(names.iter().map(String::as_str));
+    // Of the modules behind one alias, some may not suit this processor.
+    let files = load_order_of(&modules_dep, &names);
+    let loaded = files.iter().map(|file| load(&folder.join(file)));
+    loaded.fold(Err(io::ErrorKind::NotFound.into()), Result::or)
+}
+
+/// The modules that `name` may mean. Patterns are left out: they are for hardware, which the
+/// kernel does not ask for by itself.
+fn resolve_alias(aliases: &str, name: &str) -> Vec<String> {
+    let start = format!("alias {name} ");
+    let modules = aliases.lines().filter_map(|line| line.strip_prefix(&start));
+    let all = modules.chain([name]);
+    all.map(|module| module.replace('-', "_")).collect()
 }
 
 fn load(path: &Path) -> io::Result<()> {

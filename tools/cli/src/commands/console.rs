@@ -1,19 +1,20 @@
 //! `husk console`
 
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::thread;
 
 use anyhow::{Context, Result};
 use protocol::frame::read_payload;
+use runner::registry::CONSOLE_SOCKET;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use signal_hook::iterator::Signals;
 
-use crate::registry::{self, CONSOLE_SOCKET, Target};
-use crate::stdio;
-use crate::terminal::{self, ESCAPE, Raw};
+use crate::target::Target;
+use crate::terminal::{self, RawMode, forward_keys};
 
+/// The arguments of `husk console`.
 #[derive(clap::Args)]
 pub struct Options {
     #[command(flatten)]
@@ -21,28 +22,39 @@ pub struct Options {
     /// Print the recent output, and do not attach
     #[arg(long)]
     history: bool,
+    /// For programs: pass all bytes on, print no history, and end when the input does
+    #[arg(long, conflicts_with = "history")]
+    stdio: bool,
 }
 
 pub fn run(options: Options) -> Result<()> {
     let vm = options.target.find()?;
-    let mut socket =
-        registry::with_short_path(&vm.file(CONSOLE_SOCKET)?, |path| UnixStream::connect(path))
-            .with_context(|| format!("{} is {}, and has no console yet", vm.name, vm.state()))?;
+    vm.file(CONSOLE_SOCKET)?;
+    let mut socket = vm
+        .connect(CONSOLE_SOCKET)
+        .with_context(|| format!("{} is {}, and has no console yet", vm.name, vm.state()))?;
     let history = read_history(&mut socket).context("the VM has ended")?;
     if options.history {
         return Ok(terminal::print(history)?);
     }
+    if options.stdio {
+        terminal::forward_input(socket.try_clone()?);
+        while let Ok(Some(bytes)) = read_payload(&socket) {
+            terminal::print(bytes)?;
+        }
+        return Ok(());
+    }
     let mut signals = Signals::new([SIGHUP, SIGINT, SIGQUIT, SIGTERM])?;
     thread::spawn(move || signals.forever().next().map(terminal::exit_by_signal));
-    let is_terminal = terminal::make_raw(Raw::Input);
+    let is_terminal = terminal::make_raw(RawMode::Input);
     if is_terminal {
-        terminal::say(format_args!("attached to {}; Ctrl-] detaches", vm.name));
+        log::info!("attached to {}; Ctrl-] detaches", vm.name);
     }
     terminal::print(history)?;
     let keyboard = socket.try_clone()?;
     thread::spawn(move || {
         // After the end of piped input the output goes on, since the answers are yet to come.
-        if pass_keys(&keyboard, true) {
+        if forward_keys(&keyboard, true) {
             let _ = keyboard.shutdown(Shutdown::Both);
         }
     });
@@ -51,7 +63,7 @@ pub fn run(options: Options) -> Result<()> {
     }
     if is_terminal {
         terminal::print("\n")?;
-        terminal::say(format_args!("detached from {}", vm.name));
+        log::info!("detached from {}", vm.name);
     }
     Ok(())
 }
@@ -65,18 +77,4 @@ fn read_history(socket: &mut UnixStream) -> io::Result<Vec<u8>> {
         .take(u32::from_be_bytes(length).into())
         .read_to_end(&mut history)?;
     Ok(history)
-}
-
-/// Copies standard input to the guest until it ends. Tells whether the escape key ended it.
-pub fn pass_keys(mut guest: impl Write, has_escape: bool) -> bool {
-    let (mut input, mut keys) = (stdio::INPUT, [0; 1024]);
-    while let Ok(count @ 1..) = input.read(&mut keys) {
-        let escape = keys[..count]
-            .iter()
-            .position(|&key| has_escape && key == ESCAPE);
-        if guest.write_all(&keys[..escape.unwrap_or(count)]).is_err() || escape.is_some() {
-            return escape.is_some();
-        }
-    }
-    false
 }

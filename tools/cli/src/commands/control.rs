@@ -1,46 +1,48 @@
 //! `husk pause`, `resume`, `reboot` and `stop`.
 
-use std::sync::mpsc::{self, RecvTimeoutError};
+use std::fmt::Display;
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
-use rustix::process::{Pid, Signal, kill_process};
-use spec::{ActionType, EventKind, ExitReason, WantedState};
+use anyhow::{Context, Result};
+use runner::registry::{self, State, Vm};
+use runner::shutdown::{self, StopMode};
+use runner::units;
+use spec::{ActionType, WantedState};
 
-use crate::registry::{State, Target, Vm};
-use crate::terminal::say;
-use crate::{shutdown, units};
-
-/// How long a VMM may take to flush its disks and end.
-const FLUSH: Duration = Duration::from_secs(30);
+use crate::target::Target;
 
 pub fn pause(target: &Target) -> Result<()> {
     let vm = target.find()?;
-    match vm.state() {
+    match vm.settled_state() {
         State::Running => vm
             .api
             .set_state(WantedState::Paused)
-            .map(|()| tell(&vm, "is paused"))?,
-        State::Paused => tell(&vm, "is paused already"),
-        state => return refuse(&vm, "paused", state),
+            .map(|()| report(&vm, "is paused"))?,
+        // The VMM refuses this if the pause is a snapshot's, which will end by itself.
+        State::Paused => vm
+            .api
+            .set_state(WantedState::Paused)
+            .map(|()| report(&vm, "is paused already"))?,
+        state => return Err(vm.wrong_state("paused", state)),
     }
     Ok(())
 }
 
 pub fn resume(target: &Target) -> Result<()> {
     let vm = target.find()?;
-    match vm.state() {
+    match vm.settled_state() {
         State::Paused => vm
             .api
             .set_state(WantedState::Resumed)
-            .map(|()| tell(&vm, "is running"))?,
-        State::Running => tell(&vm, "is running already"),
-        state => return refuse(&vm, "resumed", state),
+            .map(|()| report(&vm, "is running"))?,
+        State::Running => report(&vm, "is running already"),
+        state => return Err(vm.wrong_state("resumed", state)),
     }
     Ok(())
 }
 
+/// The arguments of `husk reboot`.
 #[derive(clap::Args)]
 pub struct Reboot {
     #[command(flatten)]
@@ -52,23 +54,28 @@ pub struct Reboot {
 
 pub fn reboot(Reboot { target, force }: &Reboot) -> Result<()> {
     let vm = target.find()?;
-    match vm.state() {
+    match vm.settled_state() {
         State::Running if *force => vm
             .api
-            .act(ActionType::Reset)
-            .map(|()| tell(&vm, "was reset")),
+            .action(ActionType::Reset)
+            .map(|()| report(&vm, "was reset"))?,
         State::Running => vm
             .api
-            .act(ActionType::Reboot)
-            .map(|()| tell(&vm, "was asked to reboot")),
-        state => refuse(&vm, "rebooted", state),
+            .action(ActionType::Reboot)
+            .map(|()| report(&vm, "was asked to reboot"))?,
+        state => return Err(vm.wrong_state("rebooted", state)),
     }
+    Ok(())
 }
 
+/// The arguments of `husk stop`.
 #[derive(clap::Args)]
 pub struct Stop {
     #[command(flatten)]
     target: Target,
+    /// Stop all of this user's VMs, side by side
+    #[arg(long, short, conflicts_with_all = ["name", "api_sock"])]
+    all: bool,
     /// How long the guest has to shut down [default: 25s]
     #[arg(long, value_name = "DURATION", value_parser = units::duration)]
     grace_period: Option<Duration>,
@@ -78,73 +85,30 @@ pub struct Stop {
 }
 
 pub fn stop(options: &Stop) -> Result<()> {
-    let vm = options.target.find()?;
-    let ending = match (vm.state(), vm.pid().and_then(Pid::from_raw)) {
-        (State::Starting, Some(pid)) => {
-            kill_process(pid, Signal::TERM)?;
-            "was still starting, and has been stopped"
-        }
-        (State::NotAnswering, Some(pid)) if options.force => {
-            kill_process(pid, Signal::KILL)?;
-            "was not answering, and has been killed"
-        }
-        (State::NotAnswering, Some(_)) => bail!("{} is not answering; --force kills it", vm.name),
-        (state @ (State::Starting | State::NotAnswering), None) => {
-            return refuse(&vm, "stopped", state);
-        }
-        (state, _) => {
-            if state == State::Stopping && !options.force {
-                tell(&vm, "is shutting down already; waiting for it");
-            }
-            let grace = options.grace_period.unwrap_or(shutdown::DEFAULT_GRACE);
-            end(&vm, if options.force { Duration::ZERO } else { grace })?
-        }
+    let grace = options
+        .grace_period
+        .unwrap_or(shutdown::DEFAULT_GRACE_PERIOD);
+    let mode = if options.force {
+        StopMode::Force
+    } else {
+        StopMode::Graceful(grace)
     };
-    vm.wait_until_released()?;
-    tell(&vm, ending);
-    Ok(())
-}
-
-/// Says how the VM ended.
-fn end(vm: &Vm, grace: Duration) -> Result<&'static str> {
-    let mut events = vm.api.events()?;
-    let (sender, ended) = mpsc::channel();
-    thread::spawn(move || {
-        sender.send(events.find_map(|event| match event.kind {
-            EventKind::Exited { reason, .. } => Some(reason),
-            _ => None,
-        }))
-    });
-    if !grace.is_zero() {
-        shutdown::keep_asking(vm);
+    let stop = |vm: &Vm| shutdown::stop(vm, mode).map(|outcome| report(vm, outcome));
+    if !options.all {
+        return stop(&options.target.find()?);
     }
-    let reason = match ended.recv_timeout(grace) {
-        Err(RecvTimeoutError::Timeout) => {
-            // The VMM may end before it answers.
-            let forced = vm.api.act(ActionType::PowerOff);
-            ended
-                .recv_timeout(FLUSH)
-                .or_else(|late| forced.and(Err(late.into())))?
-        }
-        reason => reason?,
+    let vms = registry::list()?;
+    let stop_if_there = |vm: &Vm| match stop(vm) {
+        // A job may end by itself at any moment.
+        Err(_) if vm.ends_soon() => Ok(()),
+        outcome => outcome.with_context(|| format!("cannot stop {}", vm.name)),
     };
-    Ok(match reason {
-        Some(ExitReason::PowerOff | ExitReason::Reset) => "has shut down",
-        Some(ExitReason::ForcedStop) if grace.is_zero() => "was stopped by force",
-        Some(ExitReason::ForcedStop) => "did not shut down in time, and was stopped by force",
-        Some(ExitReason::Panic) => "has ended: its guest panicked",
-        _ => "has ended: its VMM failed",
+    thread::scope(|scope| {
+        let stops = Vec::from_iter(vms.iter().map(|vm| scope.spawn(|| stop_if_there(vm))));
+        (stops.into_iter()).try_for_each(|stop| stop.join().expect("a stop does not panic"))
     })
 }
 
-fn tell(vm: &Vm, news: &str) {
-    say(format_args!("{} {news}", vm.name));
-}
-
-fn refuse(vm: &Vm, done: &str, state: State) -> Result<()> {
-    if state == State::NotAnswering {
-        // The connection's own error says more.
-        vm.api.with_timeout(Duration::from_secs(1)).state()?;
-    }
-    bail!("{} cannot be {done}: it is {state}", vm.name)
+fn report(vm: &Vm, what_happened: impl Display) {
+    log::info!("{} {what_happened}", vm.name);
 }

@@ -5,13 +5,14 @@ use std::net::{IpAddr, TcpListener, TcpStream};
 use std::thread;
 
 use anyhow::{Context, Result, bail};
+use client::{AGENT_TIMEOUT, Client, agent_route};
 use protocol::api::{AgentStatus, FORWARD_UPGRADE};
 use protocol::command::{Command, ForwardTcp};
 
-use crate::api::{AGENT_PATIENCE, Api, agent_route};
-use crate::registry::Target;
+use crate::target::Target;
 use crate::terminal;
 
+/// The arguments of `husk port-forward`.
 #[derive(clap::Args)]
 pub struct Options {
     #[command(flatten)]
@@ -40,9 +41,9 @@ fn parse_ports(text: &str) -> Result<(u16, u16), String> {
 }
 
 pub fn run(options: Options) -> Result<()> {
-    let vm = options.target.find()?;
+    let vm = options.target.find_set_up()?;
     let events = vm.api.events()?;
-    let agent: AgentStatus = vm.api.get(&agent_route("", AGENT_PATIENCE, &[]))?;
+    let agent: AgentStatus = vm.api.get(&agent_route("", AGENT_TIMEOUT, &[]))?;
     let lists = |commands: &[String]| commands.iter().any(|name| name == ForwardTcp::NAME);
     match agent.reason {
         Some(reason) => bail!("{reason}"),
@@ -61,7 +62,7 @@ pub fn run(options: Options) -> Result<()> {
         thread::spawn(move || {
             for client in listener.incoming().flatten() {
                 let api = api.clone();
-                let report = |error| terminal::complain(format_args!("{error:#}"));
+                let report = |error| log::error!("{error:#}");
                 thread::spawn(move || forward(&api, client, port).map_err(report));
             }
         });
@@ -70,8 +71,8 @@ pub fn run(options: Options) -> Result<()> {
     bail!("{} has ended", vm.name)
 }
 
-fn forward(api: &Api, mut client: TcpStream, port: u16) -> Result<()> {
-    let target = agent_route("/forward", AGENT_PATIENCE, &[]);
+fn forward(api: &Client, mut client: TcpStream, port: u16) -> Result<()> {
+    let target = agent_route("/forward", AGENT_TIMEOUT, &[]);
     let guest = api.upgrade(
         &target,
         FORWARD_UPGRADE,

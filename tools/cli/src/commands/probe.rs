@@ -1,23 +1,26 @@
 //! `husk probe`
 
 use std::io::Read;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use anyhow::Result;
+use client::agent_route;
 use protocol::Exit;
 use protocol::api::{AgentStatus, ExecRequest, FaultKind};
+use runner::text::sanitize;
+use runner::{exec, freeze, migration, units};
+use spec::{Event, EventKind, MigrationDirection, MigrationPhase, VmState};
 
-use crate::api::{agent_route, fault_kind};
-use crate::registry::Target;
-use crate::terminal::{self, printable};
-use crate::{session, units};
+use crate::target::Target;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
-/// Lets the VMM's own report of a time-out arrive first.
-const SLACK: Duration = Duration::from_millis(500);
-const PAUSE: Duration = Duration::from_millis(500);
+/// Added to the client's timeout, so that the VMM's own report of a timeout arrives first.
+const REPORT_MARGIN: Duration = Duration::from_millis(500);
+const RETRY_INTERVAL: Duration = Duration::from_millis(500);
+/// A rendered probe has one second beyond its `--timeout`, of which `REPORT_MARGIN` may take half.
+const PAUSE_QUERY_TIMEOUT: Duration = Duration::from_millis(250);
 /// How much of a wrong answer is shown.
-const EXCERPT: usize = 200;
+const EXCERPT_LEN: usize = 200;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -26,10 +29,14 @@ Exit status:
   1  not yet: the agent answered, and the check failed
   3  the agent is unreachable, or the VM is not running
   4  the agent has disabled the command that the check needs, or lacks it")]
-#[command(group = clap::ArgGroup::new("check").args(["ping", "file", "command"]).required(true))]
+/// The arguments of `husk probe`.
+#[command(group = clap::ArgGroup::new("check").args(["running", "ping", "file", "command"]).required(true))]
 pub struct Options {
     #[command(flatten)]
     target: Target,
+    /// Pass if the VM runs and is not paused; this needs no agent
+    #[arg(long)]
+    running: bool,
     /// Pass if the agent answers
     #[arg(long)]
     ping: bool,
@@ -37,8 +44,12 @@ pub struct Options {
     #[arg(long, value_name = "PATH")]
     file: Option<String>,
     /// ... and holds this text; line endings after it do not count
-    #[arg(long, value_name = "TEXT", conflicts_with_all = ["ping", "command"], allow_hyphen_values = true)]
+    #[arg(long, value_name = "TEXT", conflicts_with_all = ["running", "ping", "command"], allow_hyphen_values = true)]
     equals: Option<String>,
+    /// Pass while the VM is paused, frozen or awaited, as a liveness probe must for the VM to be
+    /// saved, mended or moved
+    #[arg(long)]
+    pass_if_paused: bool,
     /// The limit for one attempt [default: 10s]
     #[arg(long, value_name = "DURATION", value_parser = units::duration)]
     timeout: Option<Duration>,
@@ -50,14 +61,16 @@ pub struct Options {
     command: Vec<String>,
 }
 
+/// Why a check failed. The values are the exit statuses.
 #[derive(Clone, Copy, PartialEq)]
-enum Failure {
+enum ProbeFailure {
     NotYet = 1,
     Unreachable = 3,
     Impossible = 4,
 }
 
-type Verdict = Option<(Failure, String)>;
+/// `None` if the check passed, or else the kind of failure and its message.
+type ProbeResult = Option<(ProbeFailure, String)>;
 
 pub fn run(options: &Options) -> u8 {
     let timeout = options.timeout.unwrap_or(DEFAULT_TIMEOUT);
@@ -66,58 +79,111 @@ pub fn run(options: &Options) -> u8 {
         .map(|wait| wait.or(options.timeout).unwrap_or(units::FOREVER));
     let deadline = Instant::now() + wait.unwrap_or_default();
     let mut limit = timeout.min(wait.filter(|wait| !wait.is_zero()).unwrap_or(timeout));
-    let mut verdict = attempt(options, limit);
-    while let Some((failure, reason)) = verdict {
-        let left = deadline.saturating_duration_since(Instant::now() + PAUSE);
-        if left < PAUSE || failure == Failure::Impossible {
-            terminal::complain(reason);
+    let mut result = probe_once(options, limit);
+    while let Some((failure, reason)) = result {
+        let left = deadline.saturating_duration_since(Instant::now() + RETRY_INTERVAL);
+        if left < RETRY_INTERVAL || failure == ProbeFailure::Impossible {
+            log::error!("{reason}");
             return failure as u8;
         }
-        std::thread::sleep(PAUSE);
+        std::thread::sleep(RETRY_INTERVAL);
         limit = limit.min(left);
-        verdict = attempt(options, limit);
+        result = probe_once(options, limit);
         // An attempt that the end of the wait cut short says nothing about the agent.
-        if verdict.is_some() && limit < timeout && Instant::now() >= deadline {
-            verdict = Some((failure, reason));
+        if result.is_some() && limit < timeout && Instant::now() >= deadline {
+            result = Some((failure, reason));
         }
     }
     0
 }
 
-fn attempt(options: &Options, timeout: Duration) -> Verdict {
-    check(options, timeout).unwrap_or_else(|error| {
-        let failure = match fault_kind(&error) {
-            None | Some(FaultKind::Unreachable | FaultKind::BadReply) => Failure::Unreachable,
+fn probe_once(options: &Options, timeout: Duration) -> ProbeResult {
+    let began_ms = UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
+    let result = check(options, timeout).unwrap_or_else(|error| {
+        let failure = match error.downcast_ref().and_then(client::Error::agent_kind) {
+            None | Some(FaultKind::Unreachable | FaultKind::BadReply) => ProbeFailure::Unreachable,
             Some(FaultKind::Disabled | FaultKind::Unsupported | FaultKind::BadRequest) => {
-                Failure::Impossible
+                ProbeFailure::Impossible
             }
-            Some(_) => Failure::NotYet,
+            Some(_) => ProbeFailure::NotYet,
         };
         Some((failure, format!("{error:#}")))
-    })
+    });
+    let is_excused = |failure| match failure {
+        // A frozen guest's agent refuses all but a few commands.
+        ProbeFailure::Impossible if is_frozen(options, timeout) => true,
+        _ => was_paused_since(options, began_ms),
+    };
+    result.filter(|(failure, _)| !(options.pass_if_paused && is_excused(*failure)))
 }
 
-fn check(options: &Options, timeout: Duration) -> Result<Verdict> {
-    let api = options.target.find()?.api.with_timeout(timeout + SLACK);
+fn is_frozen(options: &Options, timeout: Duration) -> bool {
+    let vm = options.target.find_now();
+    vm.is_ok_and(|vm| freeze::is_frozen(&vm.api, timeout).unwrap_or(false))
+}
+
+/// Whether the VM is paused, or was since `time_ms`. Even a short pause can make a check time out.
+fn was_paused_since(options: &Options, time_ms: u64) -> bool {
+    let Ok(vm) = options.target.find_now() else {
+        return false;
+    };
+    let api = vm.api.with_timeout(PAUSE_QUERY_TIMEOUT);
+    // The stream of events ends at the time-out, once the recent ones have come.
+    let tells_of_a_pause = |event: Event| {
+        event.time_ms >= time_ms
+            && match event.kind {
+                EventKind::Migration(status) => status.phase != MigrationPhase::Precopy,
+                kind => kind == EventKind::Resumed,
+            }
+    };
+    let is_changing_hands = || {
+        migration::status(&api).is_some_and(|status| match status.direction {
+            MigrationDirection::Send => status.phase == MigrationPhase::Switchover,
+            MigrationDirection::Receive => status.phase.is_active(),
+        })
+    };
+    api.state().is_ok_and(|state| state == VmState::Paused)
+        || is_changing_hands()
+        || api
+            .events()
+            .is_ok_and(|mut events| events.any(tells_of_a_pause))
+}
+
+fn check(options: &Options, timeout: Duration) -> Result<ProbeResult> {
+    let api = options
+        .target
+        .find_now()?
+        .api
+        .with_timeout(timeout + REPORT_MARGIN);
+    if options.running {
+        let reason = match api.state()? {
+            VmState::Running => return Ok(None),
+            VmState::Paused => "the VM is paused",
+            VmState::NotStarted => "the VM has not started",
+        };
+        return Ok(Some((ProbeFailure::Unreachable, reason.into())));
+    }
     if options.ping {
         let status: AgentStatus = api.get(&agent_route("", timeout, &[]))?;
-        return Ok(status.reason.map(|reason| (Failure::Unreachable, reason)));
+        return Ok(status
+            .reason
+            .map(|reason| (ProbeFailure::Unreachable, reason)));
     }
     if let Some(path) = &options.file {
         let file = api
-            .fetch(&agent_route("/files", timeout, &[("path", path)]))?
-            .accepted()?;
+            .request("GET", &agent_route("/files", timeout, &[("path", path)]))
+            .call()?;
         let Some(wanted) = &options.equals else {
             return Ok(None);
         };
-        let (mut content, limit) = (Vec::new(), wanted.len() + EXCERPT);
+        let (mut content, limit) = (Vec::new(), wanted.len() + EXCERPT_LEN);
         let is_whole = file.body().take(limit as u64).read_to_end(&mut content)? < limit;
         if is_whole && without_line_ends(&content) == without_line_ends(wanted.as_bytes()) {
             return Ok(None);
         }
         let content = String::from_utf8_lossy(&content);
         return Ok(Some((
-            Failure::NotYet,
+            ProbeFailure::NotYet,
             format!("{path} holds {content:?}, not {wanted:?}"),
         )));
     }
@@ -125,7 +191,7 @@ fn check(options: &Options, timeout: Duration) -> Result<Verdict> {
         command: options.command.clone(),
         ..ExecRequest::default()
     };
-    let outcome = session::collect(&api, &request, timeout)?;
+    let outcome = exec::exec_buffered(&api, &request, timeout)?;
     let mut reason = match outcome.exit {
         exit if exit.success() => return Ok(None),
         Exit::ExitCode(code) => format!("the command exited with status {code}"),
@@ -135,10 +201,10 @@ fn check(options: &Options, timeout: Duration) -> Result<Verdict> {
         .iter()
         .find(|output| !output.is_empty())
     {
-        let excerpt = String::from_utf8_lossy(&output[..output.len().min(EXCERPT)]);
-        reason += &format!(": {}", printable(&excerpt.trim().replace('\n', " ")));
+        let excerpt = String::from_utf8_lossy(&output[..output.len().min(EXCERPT_LEN)]);
+        reason += &format!(": {}", sanitize(&excerpt.trim().replace('\n', " ")));
     }
-    Ok(Some((Failure::NotYet, reason)))
+    Ok(Some((ProbeFailure::NotYet, reason)))
 }
 
 fn without_line_ends(mut text: &[u8]) -> &[u8] {

@@ -6,10 +6,10 @@ use launcher::protocol::SECRET_VARIABLE;
 use tonic::client;
 use tonic::transport::Channel;
 
-use super::messages::ContainerRequest;
 use super::*;
-use crate::host::tests::sound_host;
-use crate::state::State;
+use crate::host::tests::healthy_host;
+use crate::messages::ContainerAllocateRequest;
+use crate::state::StateDir;
 
 async fn until(condition: impl Fn() -> bool) {
     let deadline = Instant::now() + Duration::from_secs(30);
@@ -33,15 +33,20 @@ where
         PathAndQuery::from_static(method),
         ProstCodec::<In, Out>::default(),
     );
-    let answer = kubelet.unary(Request::new(message), path, codec).await;
-    answer.unwrap().into_inner()
+    let response = kubelet.unary(Request::new(message), path, codec).await;
+    response.unwrap().into_inner()
 }
 
 #[tokio::test]
 async fn the_kubelet_watches_and_allocates() {
     let root = tempfile::tempdir().unwrap();
-    let state = Arc::new(State::claim(&root.path().join("state")).unwrap());
-    let plugin = Arc::new(Plugin::new(sound_host(root.path()), Arc::clone(&state), 3));
+    let state = Arc::new(StateDir::claim(&root.path().join("state")).unwrap());
+    let plugin = Arc::new(DevicePlugin::new(
+        healthy_host(root.path()),
+        Arc::clone(&state),
+        3,
+        true,
+    ));
     let socket = root.path().join("plugin.sock");
     let (kvm, hidden) = (
         root.path().join("sys/class/misc/kvm"),
@@ -56,11 +61,11 @@ async fn the_kubelet_watches_and_allocates() {
         assert!(!plugin.is_registered());
 
         fs::rename(&kvm, &hidden).unwrap();
-        plugin.inspect();
+        plugin.check_health();
         kubelet.ready().await.unwrap();
         let (path, codec) = (
             PathAndQuery::from_static(LIST_AND_WATCH),
-            ProstCodec::<(), DeviceList>::default(),
+            ProstCodec::<(), ListAndWatchResponse>::default(),
         );
         let lists = kubelet
             .server_streaming(Request::new(()), path, codec)
@@ -70,7 +75,7 @@ async fn the_kubelet_watches_and_allocates() {
         assert!(plugin.is_registered());
         for (from, to, expected) in [(&hidden, &kvm, "Healthy"), (&kvm, &hidden, "Unhealthy")] {
             fs::rename(from, to).unwrap();
-            plugin.inspect();
+            plugin.check_health();
             let devices = lists.message().await.unwrap().unwrap().devices;
             let health: Vec<&str> = devices
                 .iter()
@@ -79,17 +84,17 @@ async fn the_kubelet_watches_and_allocates() {
             assert_eq!(health, [expected; 3]);
         }
 
-        let container = |id: &str| ContainerRequest {
+        let container = |id: &str| ContainerAllocateRequest {
             device_ids: vec![id.to_owned()],
         };
         let request = AllocateRequest {
             containers: vec![container("0"), container("2")],
         };
         let response: AllocateResponse = call(&mut kubelet, ALLOCATE, request).await;
-        let answer = &response.containers[1];
-        assert_eq!(state.secrets.verify(&answer.envs[SECRET_VARIABLE]), Some(2));
-        assert!(Path::new(&answer.mounts[0].host_path).is_dir());
-        let devices: Vec<&str> = answer
+        let response = &response.containers[1];
+        assert_eq!(state.secrets.verify(&response.envs[SECRET_VARIABLE]), [2]);
+        assert!(Path::new(&response.mounts[0].host_path).is_dir());
+        let devices: Vec<&str> = response
             .devices
             .iter()
             .map(|device| device.host_path.as_str())
@@ -105,4 +110,17 @@ async fn the_kubelet_watches_and_allocates() {
         result = serve(&plugin, &socket) => panic!("the server ended: {result:?}"),
         () = play_kubelet => {}
     }
+}
+
+#[test]
+fn a_slot_can_come_without_devices() {
+    let root = tempfile::tempdir().unwrap();
+    let state = Arc::new(StateDir::claim(&root.path().join("state")).unwrap());
+    let plugin = DevicePlugin::new(healthy_host(root.path()), Arc::clone(&state), 3, false);
+    let response = plugin.allocate(&["0".into(), "1".into()]).unwrap();
+    assert!(response.devices.is_empty());
+    assert_eq!(
+        state.secrets.verify(&response.envs[SECRET_VARIABLE]),
+        [0, 1]
+    );
 }

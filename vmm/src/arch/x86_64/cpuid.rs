@@ -1,16 +1,17 @@
 //! What CPUID tells the guest: the host's features, and the VM's own topology.
 
-use std::arch::x86_64::__cpuid;
+use std::arch::x86_64::{__cpuid, CpuidResult};
 
 use kvm_bindings::{KVM_CPUID_FLAG_SIGNIFCANT_INDEX, kvm_cpuid_entry2 as Leaf};
 use spec::CpuidRegister::{self, Eax, Ebx, Ecx, Edx};
 
+use super::cpu_topology::CpuTopology;
 use crate::error::{Context, Result, ensure};
 
 const TOPOLOGY_LEAVES: [u32; 2] = [0xb, 0x1f];
 
 /// The registers whose bits each stand for a feature that software may have come to rely on.
-const FEATURE_WORDS: [(u32, u32, CpuidRegister); 14] = [
+pub const FEATURE_WORDS: [(u32, u32, CpuidRegister); 14] = [
     (1, 0, Ecx),
     (1, 0, Edx),
     (7, 0, Ebx),
@@ -43,42 +44,24 @@ const HIDDEN: [(u32, u32, CpuidRegister, u32); 8] = [
     (0x1e, 1, Eax, u32::MAX),
 ];
 
+/// A feature bit: its leaf, its subleaf, its register and its number there.
 #[derive(Clone, Copy)]
-pub struct Topology {
-    pub count: u32,
-    threads_per_core: u32,
-    threads_per_socket: u32,
-}
+pub struct Feature(pub u32, pub u32, pub CpuidRegister, pub u32);
 
-impl Topology {
-    pub fn new(config: &spec::MachineConfig) -> Self {
-        let count = u32::from(config.vcpu_count);
-        let threads_per_core = if config.smt && count > 1 { 2 } else { 1 };
-        Self {
-            count,
-            threads_per_core,
-            threads_per_socket: count / u32::from(config.sockets.unwrap_or(1)),
-        }
-    }
-
-    /// Each socket takes a power of two of APIC ids.
-    fn ids_per_socket(&self) -> u32 {
-        self.threads_per_socket.next_power_of_two()
-    }
-
-    pub fn apic_ids(self) -> impl Iterator<Item = u32> {
-        let per_socket = self.threads_per_socket;
-        (0..self.count)
-            .map(move |index| index / per_socket * self.ids_per_socket() + index % per_socket)
+impl Feature {
+    pub fn is_in(self, leaves: &[Leaf]) -> bool {
+        let Self(function, index, which, bit) = self;
+        word(leaves, function, index, which) >> bit & 1 != 0
     }
 }
 
+/// A value that is too large for its field saturates, as it does on real processors.
 fn set_bits(register: &mut u32, shift: u32, width: u32, value: u32) {
-    let mask = ((1 << width) - 1) << shift;
-    *register = *register & !mask | value << shift & mask;
+    let most = (1 << width) - 1;
+    *register = *register & !(most << shift) | value.min(most) << shift;
 }
 
-fn register(leaf: &mut Leaf, which: CpuidRegister) -> &mut u32 {
+pub fn register(leaf: &mut Leaf, which: CpuidRegister) -> &mut u32 {
     match which {
         Eax => &mut leaf.eax,
         Ebx => &mut leaf.ebx,
@@ -87,20 +70,45 @@ fn register(leaf: &mut Leaf, which: CpuidRegister) -> &mut u32 {
     }
 }
 
-fn find(leaves: &[Leaf], function: u32, index: u32) -> Option<Leaf> {
+pub fn find(leaves: &[Leaf], function: u32, index: u32) -> Option<Leaf> {
     leaves
         .iter()
         .find(|leaf| (leaf.function, leaf.index) == (function, index))
         .copied()
 }
 
+/// A register of a leaf. One that is not there has no bits set.
+pub fn word(leaves: &[Leaf], function: u32, index: u32, which: CpuidRegister) -> u32 {
+    find(leaves, function, index).map_or(0, |mut leaf| *register(&mut leaf, which))
+}
+
+pub fn has_intel_pmu(leaves: &[Leaf]) -> bool {
+    word(leaves, 0xa, 0, Eax) & 0xff != 0
+}
+
+/// How many bits of a physical address the guest can use.
+pub fn physical_address_bits(leaves: &[Leaf]) -> u32 {
+    match word(leaves, 0x8000_0008, 0, Eax).to_le_bytes() {
+        // KVM gives a second figure when its page tables cannot reach all of the first.
+        [bits, _, 0, _] | [_, _, bits, _] => bits.into(),
+    }
+}
+
+pub fn host_has_amd_v() -> bool {
+    __cpuid(0x8000_0001).ecx >> 2 & 1 != 0
+}
+
 /// Whether the processor has VT-x or AMD-V. A KVM without them is PVM, which works in software.
 pub fn host_has_virtualization() -> bool {
-    __cpuid(1).ecx >> 5 & 1 != 0 || __cpuid(0x8000_0001).ecx >> 2 & 1 != 0
+    __cpuid(1).ecx >> 5 & 1 != 0 || host_has_amd_v()
 }
 
 /// Turns what KVM supports into what all vCPUs of the VM have in common.
 pub fn common(supported: &[Leaf]) -> Vec<Leaf> {
+    common_on(supported, __cpuid)
+}
+
+fn common_on(supported: &[Leaf], host: fn(u32) -> CpuidResult) -> Vec<Leaf> {
     let mut leaves = supported.to_vec();
     for leaf in &mut leaves {
         for (function, index, which, bits) in HIDDEN {
@@ -114,10 +122,11 @@ pub fn common(supported: &[Leaf]) -> Vec<Leaf> {
             0xa | 0x8000_000a | 0x8000_0022 => {
                 (leaf.eax, leaf.ebx, leaf.ecx, leaf.edx) = (0, 0, 0, 0)
             }
-            0x8000_0002..=0x8000_0004 => {
-                let brand = __cpuid(leaf.function);
-                (leaf.eax, leaf.ebx, leaf.ecx, leaf.edx) =
-                    (brand.eax, brand.ebx, brand.ecx, brand.edx);
+            // KVM leaves the brand string empty. Before Linux 6.6 it does the same to the sizes of
+            // AMD's first-level caches, which glibc tunes its copies by.
+            0x8000_0002..=0x8000_0005 if leaf.eax | leaf.ebx | leaf.ecx | leaf.edx == 0 => {
+                let CpuidResult { eax, ebx, ecx, edx } = host(leaf.function);
+                (leaf.eax, leaf.ebx, leaf.ecx, leaf.edx) = (eax, ebx, ecx, edx);
             }
             _ => {}
         }
@@ -131,6 +140,11 @@ pub fn apply_template(leaves: &mut [Leaf], template: &spec::CpuConfig) -> Result
         let leaf = leaves
             .iter_mut()
             .find(|leaf| (leaf.function, leaf.index) == (function, index));
+        // A host that lacks the leaf has none of the features that are to be hidden.
+        let only_hides = || change.modifiers.iter().all(|it| it.bitmap.apply(0) == 0);
+        if leaf.is_none() && only_hides() {
+            continue;
+        }
         let leaf = leaf.context(format_args!(
             "cpu-config: this host has no CPUID leaf {function:#x}.{index}"
         ))?;
@@ -144,13 +158,10 @@ pub fn apply_template(leaves: &mut [Leaf], template: &spec::CpuConfig) -> Result
 }
 
 /// The leaves of the vCPU with this APIC id.
-pub fn for_vcpu(common: &[Leaf], topology: Topology, apic_id: u32) -> Vec<Leaf> {
-    let Topology {
-        threads_per_core,
-        threads_per_socket,
-        ..
-    } = topology;
-    let socket_ids = topology.ids_per_socket();
+pub fn for_vcpu(common: &[Leaf], topology: CpuTopology, apic_id: u32) -> Vec<Leaf> {
+    let (threads_per_core, core_ids) = (topology.threads_per_core, topology.ids_per_core());
+    let (threads_per_socket, socket_ids) =
+        (topology.threads_per_socket(), topology.ids_per_socket());
     let mut leaves: Vec<_> = common
         .iter()
         .filter(|leaf| !TOPOLOGY_LEAVES.contains(&leaf.function))
@@ -166,13 +177,13 @@ pub fn for_vcpu(common: &[Leaf], topology: Topology, apic_id: u32) -> Vec<Leaf> 
             // A core has the first two levels of cache to itself, and shares the rest.
             4 | 0x8000_001d if leaf.eax & 0x1f != 0 => {
                 let sharers = if leaf.eax >> 5 & 7 <= 2 {
-                    threads_per_core
+                    core_ids
                 } else {
                     socket_ids
                 };
                 set_bits(&mut leaf.eax, 14, 12, sharers - 1);
                 if leaf.function == 4 {
-                    set_bits(&mut leaf.eax, 26, 6, socket_ids / threads_per_core - 1);
+                    set_bits(&mut leaf.eax, 26, 6, socket_ids / core_ids - 1);
                 }
             }
             0x8000_0008 => {
@@ -180,7 +191,7 @@ pub fn for_vcpu(common: &[Leaf], topology: Topology, apic_id: u32) -> Vec<Leaf> 
                 set_bits(&mut leaf.ecx, 12, 4, socket_ids.ilog2());
             }
             0x8000_001e => {
-                let core = apic_id % socket_ids / threads_per_core;
+                let core = apic_id % socket_ids / core_ids;
                 (leaf.eax, leaf.ebx, leaf.ecx) = (
                     apic_id,
                     (threads_per_core - 1) << 8 | core,
@@ -192,7 +203,7 @@ pub fn for_vcpu(common: &[Leaf], topology: Topology, apic_id: u32) -> Vec<Leaf> 
     }
     // For each level: the APIC id's bits below the next level, the threads in it, and its type.
     let levels = [
-        (threads_per_core.ilog2(), threads_per_core, 1),
+        (core_ids.ilog2(), threads_per_core, 1),
         (socket_ids.ilog2(), threads_per_socket, 2),
         (0, 0, 0),
     ];
@@ -222,16 +233,14 @@ pub fn check_compatible(saved: &[Leaf], available: &[Leaf]) -> Result<()> {
     let vendor = |leaves| find(leaves, 0, 0).map(|leaf| (leaf.ebx, leaf.edx, leaf.ecx));
     ensure!(
         vendor(saved) == vendor(available),
-        "the snapshot is from a processor of another vendor"
+        Unsupported: "the guest comes from a processor of another vendor"
     );
     for (function, index, which) in FEATURE_WORDS {
-        let word = |leaves| {
-            find(leaves, function, index).map_or(0, |mut leaf| *register(&mut leaf, which))
-        };
+        let word = |leaves| word(leaves, function, index, which);
         let missing = word(saved) & !word(available);
         ensure!(
             missing == 0,
-            "this host's processor lacks a feature that the guest uses: CPUID {function:#x}.{index}, {which:?} bit {}",
+            Unsupported: "this host's processor lacks a feature that the guest uses: CPUID {function:#x}.{index}, {which:?} bit {}",
             missing.trailing_zeros()
         );
     }
@@ -243,16 +252,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn sockets_start_on_a_power_of_two() {
-        let config = spec::MachineConfig {
-            vcpu_count: 6,
-            sockets: Some(2),
-            ..Default::default()
+    fn cache_sizes_that_kvm_leaves_empty_come_from_the_host() {
+        let host = |_| CpuidResult {
+            eax: 1,
+            ebx: 2,
+            ecx: 0x2008_0140,
+            edx: 4,
         };
-        assert_eq!(
-            Topology::new(&config).apic_ids().collect::<Vec<_>>(),
-            [0, 1, 2, 4, 5, 6]
-        );
+        let empty = Leaf {
+            function: 0x8000_0005,
+            ..Leaf::default()
+        };
+        assert_eq!(common_on(&[empty], host)[0].ecx, 0x2008_0140);
     }
 
     #[test]

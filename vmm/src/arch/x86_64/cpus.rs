@@ -1,24 +1,23 @@
 //! Creates, saves and restores vCPUs.
 
 use std::sync::Mutex;
+use std::time::Duration;
 
 use devices::lock;
+use devices::state::Versioned;
 use kvm_bindings::*;
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 use serde::{Deserialize, Serialize};
-use spec::{CpuConfig, CpuConfigSource};
+use spec::CpuConfig;
 
-use super::cpuid::{self, Topology};
-use crate::error::{Context, Result, ensure};
-use crate::sys;
+use super::cpu_topology::CpuTopology;
+use super::{cpu_model, cpuid, msr, sys};
+use crate::error::{Context, ErrorKind, Result, ensure};
 
-const MSR_TSC_DEADLINE: u32 = 0x6e0;
-const MSR_TSC: u32 = 0x10;
-const MSR_MISC_ENABLE: u32 = 0x1a0;
-const MSR_MTRR_DEFAULT_TYPE: u32 = 0x2ff;
 const FAST_STRINGS: u64 = 1;
 const MTRRS_ON_WRITE_BACK: u64 = 1 << 11 | 6;
 
+/// The saved state of one vCPU. KVM's structures are saved as their bytes, which never change.
 #[derive(Serialize, Deserialize)]
 pub struct VcpuState {
     cpuid: Vec<kvm_cpuid_entry2>,
@@ -34,14 +33,88 @@ pub struct VcpuState {
     events: kvm_vcpu_events,
 }
 
-pub struct Cpus {
-    pub(super) topology: Topology,
-    template: CpuConfig,
-    /// Of each vCPU.
-    cpuid: Vec<Vec<kvm_cpuid_entry2>>,
+impl Versioned for VcpuState {}
+
+impl VcpuState {
+    /// The same for a VM that has no memory, in which KVM's own MSRs would point at nothing.
+    pub fn without_memory(mut self) -> Self {
+        self.msrs.retain(|(index, _)| !msr::is_paravirtual(*index));
+        self
+    }
+
+    fn msr(&self, index: u32) -> Option<u64> {
+        self.msrs.iter().find(|msr| msr.0 == index).map(|msr| msr.1)
+    }
+
+    fn read(vcpu: &VcpuFd, cpuid: Vec<kvm_cpuid_entry2>, msrs: &[u32]) -> Result<Self> {
+        let read = || -> std::result::Result<_, kvm_ioctls::Error> {
+            Ok(Self {
+                cpuid,
+                // First, since reading it makes KVM take a pending INIT or SIPI.
+                mp_state: vcpu.get_mp_state()?,
+                tsc_khz: vcpu.get_tsc_khz()?,
+                regs: vcpu.get_regs()?,
+                sregs: vcpu.get_sregs()?,
+                xsave: vcpu.get_xsave()?,
+                xcrs: vcpu.get_xcrs()?,
+                debug_regs: vcpu.get_debug_regs()?,
+                lapic: vcpu.get_lapic()?,
+                msrs: Vec::new(),
+                events: vcpu.get_vcpu_events()?,
+            })
+        };
+        let mut state = read().context("cannot read a vCPU's state")?;
+        state.msrs = msr::read(vcpu, msrs)?;
+        // A timer that fired after the APIC was read would be lost. One too many is harmless.
+        let tsc = state.msr(msr::TSC).unwrap_or(1);
+        if let Some(unset) = state
+            .msrs
+            .iter_mut()
+            .find(|it| **it == (msr::TSC_DEADLINE, 0))
+        {
+            unset.1 = tsc;
+        }
+        Ok(state)
+    }
+
+    fn write(&self, vcpu: &VcpuFd, time_skipped: Duration) -> Result<()> {
+        let write = || {
+            vcpu.set_mp_state(self.mp_state)?;
+            vcpu.set_regs(&self.regs)?;
+            // The APIC's base is among these, so they come before the APIC.
+            vcpu.set_sregs(&self.sregs)?;
+            sys::set_xsave(vcpu, &self.xsave)?;
+            vcpu.set_xcrs(&self.xcrs)?;
+            vcpu.set_debug_regs(&self.debug_regs)?;
+            // KVM ignores the TSC deadline unless the APIC's timer is in that mode.
+            vcpu.set_lapic(&self.lapic)
+        };
+        write().context("KVM refuses a vCPU's saved state")?;
+
+        // Linux prefers the TSC to kvmclock where it is stable, so both must skip the same time.
+        let cycles_skipped = (time_skipped.as_micros() * u128::from(self.tsc_khz) / 1000) as u64;
+        let advanced = |&(index, value): &(u32, u64)| match index {
+            msr::TSC => (index, value.wrapping_add(cycles_skipped)),
+            _ => (index, value),
+        };
+        // Files of version 1 hold MSRs that the guest never had.
+        let visible = self
+            .msrs
+            .iter()
+            .filter(|it| msr::is_visible(it.0, &self.cpuid));
+        msr::write(vcpu, &visible.map(advanced).collect::<Vec<_>>())?;
+
+        // Last, since setting the registers clears a pending exception.
+        vcpu.set_vcpu_events(&self.events)
+            .context("KVM refuses a vCPU's saved events")?;
+        sys::notify_paused(vcpu);
+        Ok(())
+    }
 }
 
-/// Asked once in a process: in a nested host each of the many leaves costs an exit.
+/// The CPUID leaves that KVM can give a guest on this host.
+///
+/// KVM is asked once in a process, because in a nested host each of the many leaves costs an exit.
 pub fn supported_cpuid(kvm: &Kvm) -> Result<Vec<kvm_cpuid_entry2>> {
     static LEAVES: Mutex<Vec<kvm_cpuid_entry2>> = Mutex::new(Vec::new());
     let mut leaves = lock(&LEAVES);
@@ -55,172 +128,153 @@ pub fn supported_cpuid(kvm: &Kvm) -> Result<Vec<kvm_cpuid_entry2>> {
     Ok(leaves.clone())
 }
 
+/// The processor model of a VM, from which each of its vCPUs is made.
+pub struct Cpus {
+    pub(super) topology: CpuTopology,
+    template: CpuConfig,
+    /// What all vCPUs have in common. After a restore, it is what the guest has seen before.
+    pub(super) cpuid: Vec<kvm_cpuid_entry2>,
+    /// A restored guest's TSC frequency, if it is not this host's.
+    tsc_khz: Option<u32>,
+}
+
 impl Cpus {
     pub fn new(kvm: &Kvm, config: &spec::VmConfig) -> Result<Self> {
-        let template = match &config.cpu_config {
-            Some(CpuConfigSource::Inline(template)) => template.clone(),
-            _ => CpuConfig::default(),
-        };
-        for name in template
-            .kvm_capabilities
-            .iter()
-            .filter(|name| !name.starts_with('!'))
-        {
+        let mut cpuid = cpuid::common(&supported_cpuid(kvm)?);
+        let template =
+            config.cpu_template(|leaf, index| Some(cpuid::find(&cpuid, leaf, index)?.edx));
+        let needed = template.kvm_capabilities.iter();
+        for name in needed.filter(|name| !name.starts_with('!')) {
             let number = name
                 .parse()
                 .context(format_args!("cpu-config: the KVM capability {name:?}"))?;
             ensure!(
                 kvm.check_extension_raw(number) > 0,
-                "cpu-config: this host lacks KVM capability {name}"
+                Unsupported: "cpu-config: this host lacks KVM capability {name}"
             );
         }
-        let mut common = cpuid::common(&supported_cpuid(kvm)?);
-        cpuid::apply_template(&mut common, &template)?;
-        let topology = Topology::new(&config.machine);
-        let cpuid = topology
-            .apic_ids()
-            .map(|id| cpuid::for_vcpu(&common, topology, id))
-            .collect();
+        if let (Some(name), None) = (&config.machine.cpu_template, &config.cpu_config) {
+            cpu_model::apply(&mut cpuid, name)?;
+        }
+        cpuid::apply_template(&mut cpuid, &template)?;
         Ok(Self {
-            topology,
+            topology: CpuTopology::new(&config.machine)?,
             template,
             cpuid,
+            tsc_khz: None,
         })
     }
 
-    pub fn create(&self, vm: &VmFd) -> Result<Vec<VcpuFd>> {
-        self.topology
-            .apic_ids()
-            .map(|id| {
-                vm.create_vcpu(id.into())
-                    .context("KVM cannot create a vCPU")
-            })
-            .collect()
+    /// Whether the guest is promised performance counters, which only a template can do.
+    pub fn has_pmu(&self) -> bool {
+        msr::has_pmu(&self.cpuid)
     }
 
-    /// Leaves new vCPUs as firmware would.
-    pub(super) fn prepare(&self, vcpus: &[VcpuFd]) -> Result<()> {
-        for (vcpu, leaves) in vcpus.iter().zip(&self.cpuid) {
-            set_cpuid(vcpu, leaves)?;
-            set_msrs(
-                vcpu,
-                &[
-                    (MSR_MISC_ENABLE, FAST_STRINGS),
-                    (MSR_MTRR_DEFAULT_TYPE, MTRRS_ON_WRITE_BACK),
-                ],
-            )?;
-            for change in &self.template.msr_modifiers {
-                let index = change.addr.0;
-                let old = get_msrs(vcpu, &[index])?.pop();
-                let (_, old) =
-                    old.context(format_args!("cpu-config: this host has no MSR {index:#x}"))?;
-                set_msrs(vcpu, &[(index, change.bitmap.apply(old))]).context("cpu-config")?;
-            }
+    /// Makes a vCPU as firmware would leave it.
+    pub fn create(&self, vm: &VmFd, index: u8) -> Result<VcpuFd> {
+        let vcpu = self.create_blank(vm, index)?;
+        set_cpuid(&vcpu, &self.leaves(index))?;
+        let defaults = [
+            (msr::MISC_ENABLE, FAST_STRINGS),
+            (msr::MTRR_DEFAULT_TYPE, MTRRS_ON_WRITE_BACK),
+        ];
+        msr::write(&vcpu, &defaults)?;
+        for change in &self.template.msr_modifiers {
+            let index = change.addr.0;
+            let missing = format_args!("cpu-config: this host has no MSR {index:#x}");
+            let old = msr::read_one(&vcpu, index)?.context_as(ErrorKind::Unsupported, missing)?;
+            msr::write(&vcpu, &[(index, change.bitmap.apply(old))]).context("cpu-config")?;
         }
-        Ok(())
+        Ok(vcpu)
+    }
+
+    /// Makes a vCPU that joins those of a running guest.
+    pub fn create_for_hotplug(&self, vm: &VmFd, index: u8) -> Result<VcpuFd> {
+        let vcpu = self.create(vm, index)?;
+        if let Some(khz) = self.tsc_khz {
+            set_tsc_frequency(&vcpu, khz)?;
+            // KVM takes a zero as a request to join the other vCPUs' TSC.
+            msr::write(&vcpu, &[(msr::TSC, 0)])?;
+        }
+        // KVM delivers interrupts by a map of APIC ids, which it makes again only when an APIC
+        // changes. Until then, the guest's signal to start would not find the new vCPU.
+        let lapic = vcpu.get_lapic().context("KVM_GET_LAPIC")?;
+        vcpu.set_lapic(&lapic).context("KVM_SET_LAPIC")?;
+        Ok(vcpu)
+    }
+
+    /// Makes a vCPU in its saved state, with its TSC moved on by `time_skipped`.
+    pub fn restore(
+        &mut self,
+        vcpu: VcpuFd,
+        index: u8,
+        state: VcpuState,
+        time_skipped: Duration,
+    ) -> Result<VcpuFd> {
+        cpuid::check_compatible(&state.cpuid, &self.leaves(index))?;
+        set_cpuid(&vcpu, &state.cpuid)?;
+        self.check_arch_capabilities(&vcpu, &state)?;
+        // KVM itself treats a difference of 250 ppm as none.
+        let host_khz = vcpu.get_tsc_khz().context("KVM_GET_TSC_KHZ")?;
+        if host_khz.abs_diff(state.tsc_khz) > state.tsc_khz / 4000 {
+            set_tsc_frequency(&vcpu, *self.tsc_khz.insert(state.tsc_khz))?;
+        }
+        state.write(&vcpu, time_skipped)?;
+        self.cpuid = state.cpuid;
+        Ok(vcpu)
     }
 
     /// The job that saves a paused vCPU, on its own thread.
     pub fn saver(
         &self,
         kvm: &Kvm,
-        index: usize,
+        index: u8,
     ) -> Result<impl FnOnce(&VcpuFd) -> Result<VcpuState> + use<>> {
-        let (cpuid, msrs) = (self.cpuid[index].clone(), self.msrs_to_save(kvm)?);
-        Ok(move |vcpu: &VcpuFd| {
-            let read = || -> std::result::Result<_, kvm_ioctls::Error> {
-                Ok(VcpuState {
-                    cpuid,
-                    // First, since reading it makes KVM take a pending INIT or SIPI.
-                    mp_state: vcpu.get_mp_state()?,
-                    tsc_khz: vcpu.get_tsc_khz()?,
-                    regs: vcpu.get_regs()?,
-                    sregs: vcpu.get_sregs()?,
-                    xsave: vcpu.get_xsave()?,
-                    xcrs: vcpu.get_xcrs()?,
-                    debug_regs: vcpu.get_debug_regs()?,
-                    lapic: vcpu.get_lapic()?,
-                    msrs: Vec::new(),
-                    events: vcpu.get_vcpu_events()?,
-                })
-            };
-            let mut state = read().context("cannot read a vCPU's state")?;
-            state.msrs = get_msrs(vcpu, &msrs)?;
-            // A timer that fired after the APIC was read would be lost. One too many is harmless.
-            let tsc = state
-                .msrs
-                .iter()
-                .find(|msr| msr.0 == MSR_TSC)
-                .map_or(1, |msr| msr.1);
-            state
-                .msrs
-                .iter_mut()
-                .filter(|msr| **msr == (MSR_TSC_DEADLINE, 0))
-                .for_each(|msr| msr.1 = tsc);
-            Ok(state)
-        })
+        let from_template = self
+            .template
+            .msr_modifiers
+            .iter()
+            .map(|change| change.addr.0);
+        let (leaves, msrs) = (
+            self.leaves(index),
+            msr::to_save(kvm, &self.cpuid, from_template)?,
+        );
+        Ok(move |vcpu: &VcpuFd| VcpuState::read(vcpu, leaves, &msrs))
     }
 
-    fn msrs_to_save(&self, kvm: &Kvm) -> Result<Vec<u32>> {
-        let mut list = kvm
-            .get_msr_index_list()
-            .context("KVM_GET_MSR_INDEX_LIST")?
-            .as_slice()
-            .to_vec();
-        // The guest is offered neither nested VMX nor Hyper-V's interface.
-        list.retain(|index| !matches!(index, 0x480..=0x491 | 0x4000_0000..=0x4000_ffff));
-        // KVM leaves the MTRRs off its list.
-        list.extend(
-            (0x200..=0x20f)
-                .chain([0x250, 0x258, 0x259])
-                .chain(0x268..=0x26f),
-        );
-        list.push(MSR_MTRR_DEFAULT_TYPE);
-        list.extend(
-            self.template
-                .msr_modifiers
-                .iter()
-                .map(|change| change.addr.0),
-        );
-        // The deadline means something only once the TSC is set.
-        list.sort_by_key(|index| *index == MSR_TSC_DEADLINE);
-        Ok(list)
+    fn leaves(&self, index: u8) -> Vec<kvm_cpuid_entry2> {
+        cpuid::for_vcpu(
+            &self.cpuid,
+            self.topology,
+            self.topology.apic_id(index.into()),
+        )
     }
 
-    pub fn restore(&mut self, vcpus: &[VcpuFd], states: &[VcpuState]) -> Result<()> {
-        for ((vcpu, state), leaves) in vcpus.iter().zip(states).zip(&mut self.cpuid) {
-            cpuid::check_compatible(&state.cpuid, leaves)?;
-            leaves.clone_from(&state.cpuid);
-            set_cpuid(vcpu, leaves)?;
-            // KVM itself treats a difference of 250 ppm as none.
-            if vcpu
-                .get_tsc_khz()
-                .context("KVM_GET_TSC_KHZ")?
-                .abs_diff(state.tsc_khz)
-                > state.tsc_khz / 4000
-            {
-                vcpu.set_tsc_khz(state.tsc_khz)
-                    .context("this host cannot give the guest its TSC frequency")?;
-            }
-            let write = || {
-                vcpu.set_mp_state(state.mp_state)?;
-                vcpu.set_regs(&state.regs)?;
-                // The APIC's base is among these, so they come before the APIC.
-                vcpu.set_sregs(&state.sregs)?;
-                sys::set_xsave(vcpu, &state.xsave)?;
-                vcpu.set_xcrs(&state.xcrs)?;
-                vcpu.set_debug_regs(&state.debug_regs)?;
-                // KVM ignores the TSC deadline unless the APIC's timer is in that mode.
-                vcpu.set_lapic(&state.lapic)
-            };
-            write().context("KVM refuses a vCPU's saved state")?;
-            set_msrs(vcpu, &state.msrs)?;
-            // Last, since setting the registers clears a pending exception.
-            vcpu.set_vcpu_events(&state.events)
-                .context("KVM refuses a vCPU's saved events")?;
-            let _ = vcpu.kvmclock_ctrl();
-        }
-        Ok(())
+    /// Makes a vCPU for [`Self::restore`] to fill.
+    pub fn create_blank(&self, vm: &VmFd, index: u8) -> Result<VcpuFd> {
+        let id = self.topology.apic_id(index.into());
+        vm.create_vcpu(id.into())
+            .context("KVM cannot create a vCPU")
+    }
+
+    fn check_arch_capabilities(&self, blank: &VcpuFd, state: &VcpuState) -> Result<()> {
+        let index = msr::ARCH_CAPABILITIES;
+        let Some(saved) = state
+            .msr(index)
+            .filter(|_| msr::is_visible(index, &state.cpuid))
+        else {
+            return Ok(());
+        };
+        let of_host = msr::read_one(blank, index)?.unwrap_or(0);
+        let changes = self
+            .template
+            .msr_modifiers
+            .iter()
+            .filter(|change| change.addr.0 == index);
+        msr::check_arch_capabilities(
+            saved,
+            changes.fold(of_host, |value, change| change.bitmap.apply(value)),
+        )
     }
 }
 
@@ -230,57 +284,9 @@ fn set_cpuid(vcpu: &VcpuFd, leaves: &[kvm_cpuid_entry2]) -> Result<()> {
         .context("KVM refuses the guest's CPUID")
 }
 
-/// As many of `values` as one call takes.
-fn batch(values: impl Iterator<Item = (u32, u64)>) -> Result<Msrs> {
-    let entry = |(index, data)| kvm_msr_entry {
-        index,
-        data,
-        ..Default::default()
-    };
-    let entries: Vec<_> = values.take(KVM_MAX_MSR_ENTRIES - 1).map(entry).collect();
-    Msrs::from_entries(&entries).context("there are too many MSRs")
-}
-
-/// Leaves out those that this vCPU does not have.
-fn get_msrs(vcpu: &VcpuFd, mut indices: &[u32]) -> Result<Vec<(u32, u64)>> {
-    let mut values = Vec::new();
-    while !indices.is_empty() {
-        let mut msrs = batch(indices.iter().map(|index| (*index, 0)))?;
-        let read = vcpu.get_msrs(&mut msrs).context("KVM_GET_MSRS")?;
-        values.extend(
-            msrs.as_slice()[..read]
-                .iter()
-                .map(|entry| (entry.index, entry.data)),
-        );
-        indices = &indices[read.max(1)..];
-    }
-    Ok(values)
-}
-
-/// An MSR that this host lacks is no loss if the guest never set it.
-fn set_msrs(vcpu: &VcpuFd, mut values: &[(u32, u64)]) -> Result<()> {
-    while let Some((index, value)) = values.first() {
-        let written = vcpu
-            .set_msrs(&batch(values.iter().copied())?)
-            .context("KVM_SET_MSRS")?;
-        ensure!(
-            written > 0 || *value == 0,
-            "this host refuses the value {value:#x} for MSR {index:#x}"
-        );
-        values = &values[written.max(1)..];
-    }
-    Ok(())
-}
-
-pub fn explain_failure(vcpu: &VcpuFd, exit: &str) -> String {
-    let address = vcpu.get_regs().map_or(0, |regs| regs.rip);
-    let what = format!("KVM cannot run the guest's code at {address:#x} ({exit})");
-    if cpuid::host_has_virtualization() {
-        return what;
-    }
-    format!(
-        "{what}. This processor has neither VT-x nor AMD-V, so its KVM is PVM, which runs only \
-         kernels built for it. Use a machine with hardware virtualization, or turn on nested \
-         virtualization for this one"
+fn set_tsc_frequency(vcpu: &VcpuFd, khz: u32) -> Result<()> {
+    vcpu.set_tsc_khz(khz).context_as(
+        ErrorKind::Unsupported,
+        "this host cannot give the guest its TSC frequency",
     )
 }

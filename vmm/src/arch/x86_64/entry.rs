@@ -4,8 +4,8 @@ use devices::GuestRam;
 use kvm_bindings::{kvm_regs, kvm_segment};
 use kvm_ioctls::VcpuFd;
 
-use super::boot::write;
 use super::layout::{GDT, PAGE_TABLES, PVH_START_INFO, STACK_TOP, ZERO_PAGE};
+use super::write;
 use crate::error::{Context, Result};
 
 const CR0_PROTECTED: u64 = 1 << 0 | 1 << 4;
@@ -13,6 +13,10 @@ const CR0_PAGING: u64 = 1 << 31;
 const CR4_PAE: u64 = 1 << 5;
 const EFER_LONG_MODE: u64 = 1 << 8 | 1 << 10;
 
+/// How much memory is mapped to itself for a kernel that starts in 64-bit mode.
+pub const IDENTITY_MAP_LEN: u64 = 1 << 30;
+
+/// A kernel's entry point, and the mode in which it expects the processor.
 #[derive(Clone, Copy)]
 pub enum Start {
     /// 32-bit protected mode, without paging.
@@ -99,7 +103,7 @@ fn write_page_tables(ram: &GuestRam) -> Result<()> {
     let [top, middle, directory] = [0, 1, 2].map(|level| PAGE_TABLES + level * 0x1000);
     write(ram, top, &(middle | PRESENT_WRITABLE).to_le_bytes())?;
     write(ram, middle, &(directory | PRESENT_WRITABLE).to_le_bytes())?;
-    let pages: Vec<_> = (0..512u64)
+    let pages: Vec<_> = (0..IDENTITY_MAP_LEN >> 21)
         .flat_map(|page| (page << 21 | HUGE | PRESENT_WRITABLE).to_le_bytes())
         .collect();
     write(ram, directory, &pages)

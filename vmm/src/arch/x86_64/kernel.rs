@@ -13,9 +13,10 @@ use linux_loader::loader::elf::start_info::{
 use linux_loader::loader::{BzImage, Elf, KernelLoader, PvhBootCapability};
 use vm_memory::{ByteValued, Bytes, GuestAddress};
 
-use super::boot::write;
-use super::entry::Start;
+use super::entry::{IDENTITY_MAP_LEN, Start};
 use super::layout::*;
+use super::payload::{Loaded, Payload};
+use super::write;
 use crate::error::{Context, Error, Result, ensure};
 
 /// With its NUL.
@@ -33,8 +34,8 @@ struct Kernel {
 pub fn load(
     layout: &Layout,
     ram: &GuestRam,
-    image: File,
-    initrd: Option<File>,
+    mut image: File,
+    mut initrd: Option<File>,
     command_line: &str,
 ) -> Result<Start> {
     let len = command_line.len();
@@ -45,16 +46,27 @@ pub fn load(
     );
     write(ram, COMMAND_LINE, command_line.as_bytes())?;
 
-    let kernel = load_image(ram, image).context("cannot load the kernel")?;
-    let needed = kernel.end.div_ceil(1 << 20);
-    ensure!(
-        kernel.end <= layout.low_ram_end(),
-        "the kernel needs {needed} MiB to start; raise mem_size_mib"
-    );
-    let room = kernel.end
-        ..layout
-            .low_ram_end()
-            .min(u64::from(kernel.header.initrd_addr_max) + 1);
+    let kernel = match Payload::find(&image) {
+        Some(mut payload) => {
+            let initrd_len = initrd
+                .as_mut()
+                .map_or(Ok(0), |it| it.seek(SeekFrom::End(0)))?;
+            // The initrd goes above the kernel, on a page boundary.
+            let limit = initrd_limit(layout, &payload.header).saturating_sub(initrd_len) & !0xfff;
+            let limit = limit.min(IDENTITY_MAP_LEN);
+            ensure_fits(layout, unpacked_end(&payload.header)?)?;
+            let loaded = payload.load(ram, &mut image, limit, command_line);
+            loaded.map(|Loaded { entry, end }| Kernel {
+                start: Start::Long(entry),
+                end,
+                header: payload.header,
+            })
+        }
+        None => load_image(ram, image),
+    };
+    let kernel = kernel.context("cannot load the kernel")?;
+    ensure_fits(layout, kernel.end)?;
+    let room = kernel.end..initrd_limit(layout, &kernel.header);
     let initrd = initrd
         .map(|file| load_initrd(ram, file, room))
         .transpose()
@@ -64,6 +76,26 @@ pub fn load(
         Start::Long(_) => write_zero_page(layout, ram, kernel.header, initrd),
     }?;
     Ok(kernel.start)
+}
+
+fn ensure_fits(layout: &Layout, end: u64) -> Result<()> {
+    let needed = end.div_ceil(1 << 20);
+    ensure!(
+        end <= layout.low_ram_end(),
+        "the kernel needs {needed} MiB to start; raise mem_size_mib"
+    );
+    Ok(())
+}
+
+fn initrd_limit(layout: &Layout, header: &setup_header) -> u64 {
+    (layout.low_ram_end()).min(u64::from(header.initrd_addr_max) + 1)
+}
+
+/// Where a bzImage ends once it is unpacked at its preferred address.
+fn unpacked_end(header: &setup_header) -> Result<u64> {
+    let is_64_bit = header.version >= 0x20c && header.xloadflags & XLF_KERNEL_64 != 0;
+    ensure!(is_64_bit, "it has no 64-bit entry point");
+    Ok(header.pref_address.saturating_add(header.init_size.into()))
 }
 
 fn load_image(ram: &GuestRam, mut image: File) -> Result<Kernel> {
@@ -94,12 +126,9 @@ fn load_image(ram: &GuestRam, mut image: File) -> Result<Kernel> {
     } else if has(BZIMAGE_MAGIC, 0x202) {
         let loaded = BzImage::load(ram, None, &mut image, lowest).context(hint)?;
         let header = loaded.setup_header.context("it has no setup header")?;
-        let is_64_bit = header.version >= 0x20c && header.xloadflags & XLF_KERNEL_64 != 0;
-        ensure!(is_64_bit, "it has no 64-bit entry point");
-        let unpacked_end = header.pref_address.saturating_add(header.init_size.into());
         Ok(Kernel {
             start: Start::Long(loaded.kernel_load.0 + 0x200),
-            end: loaded.kernel_end.max(unpacked_end),
+            end: loaded.kernel_end.max(unpacked_end(&header)?),
             header,
         })
     } else {

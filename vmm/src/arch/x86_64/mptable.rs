@@ -1,7 +1,6 @@
 //! The MultiProcessor Specification's table, for a kernel that does without ACPI.
 
 use super::checksum;
-use super::cpuid::Topology;
 use super::layout::{IO_APIC, LOCAL_APIC, MP_TABLE, PINS};
 
 const REVISION: u8 = 4;
@@ -10,19 +9,13 @@ const HEADER_LEN: usize = 44;
 const IO_APIC_ID: u8 = 0;
 
 /// The floating pointer, followed by the table.
-pub fn build(topology: Topology) -> Vec<u8> {
+pub fn build(apic_ids: impl Iterator<Item = u8>) -> Vec<u8> {
     let mut entries = Vec::new();
-    for id in topology.apic_ids() {
+    for id in apic_ids {
         let enabled_and_boot = if id == 0 { 3 } else { 1 };
         // Family 6, with an FPU and an APIC.
         let identity = [0x600, 0x201, 0, 0].map(u32::to_le_bytes);
-        entries.push(
-            [
-                &[0, id as u8, 0x14, enabled_and_boot],
-                identity.as_flattened(),
-            ]
-            .concat(),
-        );
+        entries.push([&[0, id, 0x14, enabled_and_boot], identity.as_flattened()].concat());
     }
     entries.push(b"\x01\x00ISA   ".into());
     entries.push([[2, IO_APIC_ID, 0x11, 1], (IO_APIC as u32).to_le_bytes()].concat());

@@ -1,0 +1,89 @@
+//! The controller's own failures, and a node's.
+
+use husk_tests::*;
+use rustix::process::Signal;
+
+use super::kubelet::Kubelet;
+use crate::kubevirt_api::{condition, virtual_machine};
+
+#[test]
+fn a_vm_outlives_its_controller_and_is_never_started_twice() {
+    let (mut first, node) = (Controller::start(&[]), Kubelet::new("outlives"));
+    let mut second = Controller::spawn(&["--port=8443"]);
+    node.apply(virtual_machine("vm", "Always"));
+    let pod = node.run("vm");
+    let version = |object| node.get(object)["metadata"]["resourceVersion"].clone();
+    node.wait("vm/vm", "/status/ready", true);
+    let settled = ["vm/vm", "vmi/vm"].map(version);
+    assert!(!second.process.stderr.text().contains("is the leader"));
+
+    first.process.signal(Signal::TERM);
+    second.process.stderr.expect("is the leader");
+    // It has now looked at the VM, and found nothing to write.
+    second
+        .process
+        .stderr
+        .expect(&format!("asking outlives/{pod}"));
+    assert_eq!(["vm/vm", "vmi/vm"].map(version), settled);
+
+    node.report_node("Unknown");
+    let vm = node.wait_status("vm", "Unknown");
+    assert_eq!(condition(&vm, "Ready")["reason"], "NodeUnresponsive");
+    node.kubectl(&format!("delete pod {pod} --wait=false"));
+    node.report_node("True");
+    node.wait_until("vm/vm", "noticed", |vm| {
+        condition(vm, "Ready")["reason"] == "PodTerminating"
+    });
+    assert_eq!(node.pods("vm").len(), 1);
+    node.remove(&pod);
+    node.wait_event("vm", "its pod was deleted");
+    assert_eq!(first.process.exit_code(), 0);
+}
+
+#[test]
+fn health_fails_when_a_watch_stalls_and_certificates_renew_themselves() {
+    let mut controller = Controller::start(&["--stall-timeout=4s", "--certificate-period=4s"]);
+    let health = || shell("curl -sk --noproxy '*' https://localhost/healthz");
+    let certificate = || shell("openssl s_client -connect localhost:443 </dev/null | openssl x509");
+    wait_until("good health", || health() == "\"ok\"");
+    let first = certificate();
+
+    // The lease is still renewed, and the process still answers.
+    let manifest = include_str!("../../../../resources/kubernetes/controller.yaml");
+    let role = manifest
+        .split("---")
+        .find(|object| object.contains("[nodes], verbs: [list, watch]"))
+        .unwrap();
+    kubectl_apply(&role.replace("[nodes], verbs: [list, watch]", "[nodes], verbs: [list]"));
+    wait_until("bad health", || {
+        health().contains("the watch of nodes is silent")
+    });
+    kubectl_apply(role);
+    wait_until("good health again", || health() == "\"ok\"");
+    assert!(controller.process.status().is_none());
+
+    wait_until("a new certificate", || certificate() != first);
+    wait_until("the API server to trust it", Controller::is_serving);
+    // These certificates are too short-lived for the next test.
+    drop(controller);
+    kubectl("-n husk-controller delete secret husk-controller");
+}
+
+#[test]
+fn an_installed_kubevirt_is_left_alone() {
+    Controller::install();
+    let definition = include_str!("../cluster/cdi.yaml").replace("cdi.kubevirt.io", "kubevirt.io");
+    kubectl_apply(
+        &definition
+            .replace("datavolumes", "kubevirts")
+            .replace("DataVolume", "KubeVirt"),
+    );
+    let mut controller = Controller::spawn(&[]);
+    let (code, said) = (
+        controller.process.exit_code(),
+        controller.process.stderr.finish(),
+    );
+    kubectl("delete crd kubevirts.kubevirt.io");
+    assert_eq!(code, 1);
+    assert_contains(&said, "KubeVirt is installed");
+}

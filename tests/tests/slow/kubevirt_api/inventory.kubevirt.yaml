@@ -1,0 +1,2 @@
+plugin: kubevirt.core.kubevirt
+host_format: "{name}"

@@ -1,0 +1,243 @@
+//! `husk doctor --self-test`: boots Linux, and tries each thing that depends on the host.
+
+use std::fs;
+use std::io::Read;
+use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use runner::locate;
+use runner::text::sanitize;
+
+use super::finding::{Diagnosis, ok, problem, warning};
+use super::lab::Lab;
+
+const SMALL_VM: &str = "--rootfs root --memory 256M";
+const MAIN_VM: &str =
+    "--cpus 2 --max-cpus 3 --max-memory 384M --network none --disk disk.raw,write";
+const DATA_LEN: usize = 256 << 10;
+/// A file in the guest's memory, which a clone and a migration must keep.
+const NOTE: &str = "/note";
+
+/// Gives what it has seen to work.
+type Step = fn(&mut SelfTest) -> Result<String>;
+
+/// Each step's name, and the helper program that it needs.
+const STEPS: [(&str, Option<&str>, Step); 13] = [
+    ("boot", None, SelfTest::boot),
+    ("serial", None, SelfTest::serial),
+    ("vsock", None, SelfTest::vsock),
+    ("disk", None, SelfTest::disk),
+    ("entropy", None, SelfTest::entropy),
+    ("snapshot", None, SelfTest::snapshot),
+    ("migration", None, SelfTest::migration),
+    ("add-disk", None, SelfTest::add_disk),
+    ("add-vcpu", None, SelfTest::add_vcpu),
+    ("add-memory", None, SelfTest::add_memory),
+    ("shutdown", None, SelfTest::shutdown),
+    ("network", Some("passt"), SelfTest::network),
+    ("share", Some("virtiofsd"), SelfTest::share),
+];
+
+/// Reports each step as it ends. A step that fails does not stop the others, unless it is the boot.
+pub fn run(
+    timeout: Duration,
+    mut report: impl FnMut(&'static str, Diagnosis) -> Result<()>,
+) -> Result<()> {
+    let mut test = SelfTest {
+        lab: Lab::new(timeout)?,
+        vm: "first",
+    };
+    for (name, helper, step) in STEPS {
+        if let Some(helper) = helper.filter(|it| locate::helpers(it).is_empty()) {
+            report(name, warning("not tried", format!("install {helper}")))?;
+            continue;
+        }
+        let earlier_vms = test.lab.names().count();
+        let (start, outcome) = (Instant::now(), step(&mut test));
+        test.lab.ensure_not_interrupted()?;
+        match outcome {
+            Ok(seen) => report(name, ok(format!("{seen} ({:.1?})", start.elapsed())))?,
+            Err(error) => {
+                let cause = sanitize(&format!("{error:#}").replace('\n', " "));
+                let vm = test.lab.names().nth(earlier_vms).unwrap_or(test.vm);
+                let finding = cause + &test.lab.end_of_log(vm);
+                let remedy = "if no warning above explains it, report a bug with all this output";
+                report(name, problem(finding, remedy))?;
+                if name == "boot" {
+                    break;
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+struct SelfTest {
+    lab: Lab,
+    /// The VM that the steps work on.
+    vm: &'static str,
+}
+
+/// Bytes that differ for each seed, and do not repeat from one sector or page to the next.
+fn pattern(seed: u8) -> Vec<u8> {
+    Vec::from_iter((0..DATA_LEN).map(|index| (index % 251) as u8 ^ seed))
+}
+
+impl SelfTest {
+    fn boot(&mut self) -> Result<String> {
+        fs::create_dir(self.lab.path("root"))?;
+        fs::write(self.lab.path("disk.raw"), pattern(1))?;
+        self.lab.start(self.vm, &format!("{SMALL_VM} {MAIN_VM}"))?;
+        self.expect_text("/sys/devices/system/cpu/online", "0-1")?;
+        let release = self.lab.read_text(self.vm, "/proc/sys/kernel/osrelease")?;
+        Ok(format!("Linux {} runs on 2 vCPUs", sanitize(&release)))
+    }
+
+    fn serial(&mut self) -> Result<String> {
+        const GREETING: &str = "Hello from the self-test";
+        let vm = self.vm;
+        (self.lab).write(vm, "/dev/kmsg", format!("<2>{GREETING}\n").as_bytes())?;
+        self.lab.wait_for(vm, |lab| {
+            ensure!(lab.log(vm).contains(GREETING), "the console is silent");
+            Ok(())
+        })?;
+        Ok("the kernel's messages reach the console".into())
+    }
+
+    fn vsock(&mut self) -> Result<String> {
+        self.lab.write(self.vm, NOTE, &pattern(2))?;
+        self.expect_pattern(self.vm, NOTE, 2)?;
+        Ok("a file went to the guest's agent and back".into())
+    }
+
+    fn disk(&mut self) -> Result<String> {
+        self.expect_pattern(self.vm, "/dev/vda", 1)?;
+        self.lab.write(self.vm, "/dev/vda", &pattern(3))?;
+        let image = fs::read(self.lab.path("disk.raw"))?;
+        ensure!(image == pattern(3), "the image lacks what the guest wrote");
+        Ok("the guest read its disk and wrote it".into())
+    }
+
+    fn entropy(&mut self) -> Result<String> {
+        let bytes = self.lab.read_up_to(self.vm, "/dev/hwrng", 64)?;
+        let (first, second) = bytes.split_at(bytes.len() / 2);
+        ensure!(first != second, "the guest's random bytes repeat");
+        Ok("the guest drew random bytes".into())
+    }
+
+    fn snapshot(&mut self) -> Result<String> {
+        self.lab.husk(&format!("snapshot {} saved", self.vm))?;
+        self.lab.start("clone", "--from-snapshot saved")?;
+        self.expect_memory_and_disk("clone")?;
+        self.lab.husk("stop --force clone")?;
+        Ok("a clone has the guest's memory and disk".into())
+    }
+
+    fn migration(&mut self) -> Result<String> {
+        let flags = format!("{SMALL_VM} {MAIN_VM} --incoming unix:migration.sock");
+        self.lab.spawn("moved", &flags)?;
+        self.lab.wait_for("moved", |lab| {
+            ensure!(lab.path("migration.sock").exists(), "no target is waiting");
+            Ok(())
+        })?;
+        self.husk_with_timeout("migrate", "unix:migration.sock")?;
+        self.vm = "moved";
+        self.expect_memory_and_disk(self.vm)?;
+        Ok("the guest moved to another VMM with its memory and disk".into())
+    }
+
+    fn add_disk(&mut self) -> Result<String> {
+        fs::write(self.lab.path("added.raw"), pattern(4))?;
+        let vm = self.vm;
+        let id = self.lab.husk(&format!("attach {vm} --disk added.raw"))?;
+        (self.lab).wait_for(vm, |lab| lab.read(vm, "/dev/vdb").map(drop))?;
+        self.expect_pattern(vm, "/dev/vdb", 4)?;
+        self.husk_with_timeout("detach", &id)?;
+        Ok("the guest read a new disk, and gave it up again".into())
+    }
+
+    fn add_vcpu(&mut self) -> Result<String> {
+        self.husk_with_timeout("resize", "--cpus 3")?;
+        self.expect_text("/sys/devices/system/cpu/online", "0-2")?;
+        Ok("a third vCPU came online".into())
+    }
+
+    /// The command itself waits until the guest has taken the memory.
+    fn add_memory(&mut self) -> Result<String> {
+        self.husk_with_timeout("resize", "--memory 320M")?;
+        Ok("the guest took 64 MiB more".into())
+    }
+
+    fn shutdown(&mut self) -> Result<String> {
+        let (vm, seconds) = (self.vm, self.lab.timeout.as_secs());
+        (self.lab).husk(&format!("stop {vm} --grace-period {seconds}"))?;
+        let is_clean = self.lab.log(vm).contains("reboot: Power down");
+        ensure!(is_clean, "the guest had to be stopped by force");
+        Ok("the guest powered off when asked".into())
+    }
+
+    /// Nothing listens in the guest, so its kernel answers a connection with a reset.
+    fn network(&mut self) -> Result<String> {
+        let address = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?;
+        self.vm = "network";
+        let vm = self.vm;
+        (self.lab).start(vm, &format!("{SMALL_VM} -p {address}:9"))?;
+        self.lab.wait_for(vm, |lab| {
+            let mut stream = TcpStream::connect(address)?;
+            stream.set_read_timeout(Some(Duration::from_secs(1)))?;
+            let _ = stream.read(&mut [0]);
+            // OutRsts is the last but one of the counters.
+            let counters = lab.read_text(vm, "/proc/net/snmp")?;
+            let tcp = counters.lines().rfind(|line| line.starts_with("Tcp:"));
+            let resets = tcp.and_then(|line| line.rsplit(' ').nth(1));
+            let has_answered = resets.is_some_and(|count| count != "0");
+            ensure!(has_answered, "the guest has answered no connection");
+            Ok(())
+        })?;
+        Ok("the guest answered on a published port".into())
+    }
+
+    fn share(&mut self) -> Result<String> {
+        fs::create_dir(self.lab.path("shared"))?;
+        fs::write(self.lab.path("shared/in"), pattern(5))?;
+        self.vm = "share";
+        let vm = self.vm;
+        (self.lab).start(vm, &format!("{SMALL_VM} --network none -v shared:/shared"))?;
+        (self.lab).wait_for(vm, |lab| lab.read(vm, "/shared/in").map(drop))?;
+        self.expect_pattern(vm, "/shared/in", 5)?;
+        self.lab.write(vm, "/shared/out", &pattern(6))?;
+        let written = fs::read(self.lab.path("shared/out"))?;
+        ensure!(written == pattern(6), "the guest's file arrived changed");
+        Ok("the guest read and wrote a folder of the host's".into())
+    }
+
+    fn husk_with_timeout(&self, command: &str, words: &str) -> Result<String> {
+        let (vm, seconds) = (self.vm, self.lab.timeout.as_secs());
+        (self.lab).husk(&format!(
+            "{command} --name {vm} --timeout {seconds} {words}"
+        ))
+    }
+
+    fn expect_text(&self, path: &str, expected: &str) -> Result<()> {
+        let found = self.lab.read_text(self.vm, path)?;
+        ensure!(found == expected, "{path} is {found:?}, not {expected:?}");
+        Ok(())
+    }
+
+    fn expect_pattern(&self, vm: &str, path: &str, seed: u8) -> Result<()> {
+        let found = self.lab.read(vm, path)?;
+        ensure!(
+            found == pattern(seed),
+            "the guest reads wrong data in {path}"
+        );
+        Ok(())
+    }
+
+    /// The guest's connections were reset, so its agent may miss the first request.
+    fn expect_memory_and_disk(&mut self, vm: &'static str) -> Result<()> {
+        (self.lab).wait_for(vm, |lab| lab.read(vm, "/proc/version").map(drop))?;
+        self.expect_pattern(vm, NOTE, 2)?;
+        self.expect_pattern(vm, "/dev/vda", 3)
+    }
+}
