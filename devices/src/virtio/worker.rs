@@ -28,6 +28,10 @@ pub(super) trait Backend: Send + 'static {
     /// A watched descriptor is ready. This is called while the device is stopped, too.
     fn host_event(&mut self, _token: u32, _events: EventSet, _poller: &mut Poller) {}
 
+    /// Follows each batch of host events, whether the device runs or not. Only now does the
+    /// backend know of every start and reset that came before those events.
+    fn after_events(&mut self, _poller: &mut Poller) {}
+
     fn start(&mut self, _features: u64, _queues: &mut [Virtqueue]) -> Result<(), DeviceError> {
         Ok(())
     }
@@ -189,6 +193,7 @@ impl<B: Backend> WorkerLoop<B> {
             if self.finished {
                 return self.drain_output();
             }
+            self.backend.after_events(&mut self.poller);
             if !self.running {
                 self.poller.wait(None, &mut events);
                 continue;

@@ -57,6 +57,9 @@ pub struct Muxer {
     /// Both by epoll token. A handshake holds as much of its `CONNECT` line as has come.
     handshakes: BTreeMap<u32, (UnixStream, Vec<u8>)>,
     connections: BTreeMap<u32, Connection>,
+    /// Clients that have just named a port. Whether the guest has a driver to answer them is known
+    /// only in `after_events`.
+    callers: Vec<(u32, UnixStream)>,
     tokens: BTreeMap<PortPair, u32>,
     /// Connections with something for the guest. They take turns from `last_served` on.
     waiting: BTreeSet<u32>,
@@ -84,6 +87,7 @@ impl Muxer {
             dialer,
             handshakes: BTreeMap::new(),
             connections: BTreeMap::new(),
+            callers: Vec::new(),
             tokens: BTreeMap::new(),
             waiting: BTreeSet::new(),
             last_served: 0,
@@ -235,8 +239,10 @@ impl Muxer {
             }
         }
         poller.unwatch(&stream);
-        if let Some(port) = requested_port(&line) {
-            self.connect_to_guest(port, stream, poller);
+        if self.callers.len() < MAX_CONNECTIONS
+            && let Some(port) = requested_port(&line)
+        {
+            self.callers.push((port, stream));
         }
     }
 
@@ -388,6 +394,12 @@ impl Backend for Muxer {
             .is_none()
         {
             self.read_handshake(token, poller);
+        }
+    }
+
+    fn after_events(&mut self, poller: &mut Poller) {
+        for (port, stream) in std::mem::take(&mut self.callers) {
+            self.connect_to_guest(port, stream, poller);
         }
     }
 

@@ -34,6 +34,27 @@ proptest! {
     }
 }
 
+/// The device's thread often hears of the client before it hears of the driver.
+#[test]
+fn a_client_that_connects_just_after_the_driver_has_started_reaches_the_guest() {
+    let listener = catalog::listener();
+    let address = listener.local_addr().unwrap();
+    let mut rig = Rig::new(Wiring::Mmio, catalog::vsock(listener).0);
+    for port in 1..=500 {
+        rig.initialise(u64::MAX);
+        let mut client = UnixStream::connect_addr(&address).unwrap();
+        let line = format!("CONNECT {port}\n");
+        client.write_all(line.as_bytes()).unwrap();
+        client.set_nonblocking(true).unwrap();
+        rig.offer(RX, &[Part::Writable(4096)]);
+        let request = wait_for("the request", || {
+            assert!(client.read(&mut [0]).is_err(), "client {port} was refused");
+            Packet::decode(&rig.take(RX)?)
+        });
+        assert_eq!((request.op, request.guest_port), (Op::Request, port));
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 enum Move {
     HostWrites(usize),
