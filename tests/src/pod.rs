@@ -177,6 +177,19 @@ impl ProcessStatus {
         crate::wait_for(&format!("the thread {name}"), find)
     }
 
+    /// The `husk-vmm` that is this process or descends from it.
+    #[track_caller]
+    pub fn vmm(self) -> Self {
+        let mut family = vec![self];
+        while let Some(process) = family.pop() {
+            if process.read("comm").trim() == "husk-vmm" {
+                return process;
+            }
+            family.extend(process.children().into_iter().map(Self));
+        }
+        panic!("process {} has no VMM", self.0)
+    }
+
     pub fn children(self) -> Vec<u32> {
         let parent = format!("\nPPid:\t{}\n", self.0);
         let pids = fs::read_dir("/proc")

@@ -70,7 +70,10 @@ fn attaching_and_detaching_leaves_no_descriptor_and_no_scratch_file_in_a_pod() {
     let pod = "env KUBERNETES_SERVICE_HOST=none.invalid";
     let mut run = husk.spawn(&format!("{pod} {RUN} --network none"));
     ask(&mut run, "date");
-    let open_files = format!("ls -l /proc/{}/fd | grep -c /scratch/ || true", run.id());
+    let open_files = format!(
+        "ls -l /proc/{}/fd | grep -cF \"$WORK/scratch/\" || true",
+        run.id()
+    );
     for _ in 0..3 {
         assert_eq!(husk.run("husk attach --disk size=1M"), "disk0");
         assert_eq!(husk.run("ls scratch | wc -l"), "1");

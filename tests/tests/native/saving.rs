@@ -22,14 +22,7 @@ pub fn api_of(husk: &Husk, name: &str) -> Api {
 pub fn vmm_of(husk: &Husk, name: &str) -> ProcessStatus {
     let peer = rustix::net::sockopt::socket_peercred(api_of(husk, name).connect()).unwrap();
     // The socket was made by `husk run`, and the VMM is the descendant that has it too.
-    let mut family = vec![peer.pid.as_raw_pid() as u32];
-    while let Some(pid) = family.pop() {
-        if ProcessStatus(pid).read("comm").trim() == "husk-vmm" {
-            return ProcessStatus(pid);
-        }
-        family.extend(ProcessStatus(pid).children());
-    }
-    panic!("{name} has no VMM");
+    ProcessStatus(peer.pid.as_raw_pid() as u32).vmm()
 }
 
 /// A number from a file of `/proc/PID` that has a `name: number` on each line.
@@ -163,9 +156,10 @@ fn the_vmm_keeps_no_file_of_a_save_whether_it_succeeds_or_fails() {
         "No space left",
     );
     let open = husk.run(&format!("ls -l /proc/{}/fd", vmm.0));
+    let scratch = husk.path("scratch").display().to_string();
     assert!(
         open.lines()
-            .all(|line| !line.contains("/#") || line.contains("/scratch/")),
+            .all(|line| !line.contains("/#") || line.contains(&scratch)),
         "{open}"
     );
 }
