@@ -13,14 +13,17 @@ use seccompiler::sock_filter;
 use serde_json::{Value, json};
 
 const POLICY: &str = "../resources/seccomp/x86_64.policy";
-const THREADS: [&str; 10] = [
+const THREADS: [&str; 13] = [
     "api",
     "control",
     "device",
     "disk",
     "memory",
+    "migration",
     "net",
+    "snapshot",
     "socket",
+    "timer",
     "vcpu",
     "vcpu_with_chipset",
     "vnc",

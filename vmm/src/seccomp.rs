@@ -12,6 +12,10 @@ include!(concat!(env!("OUT_DIR"), "/filters.rs"));
 pub enum Filter {
     Api,
     Control,
+    Migration,
+    Snapshot,
+    /// For a thread that only sleeps, and tells other threads when the time has come.
+    Timer,
     Vcpu,
     /// Under UEFI or with a screen, a vCPU's accesses also move memory slots and write a file.
     VcpuWithChipset,
@@ -35,6 +39,9 @@ impl Seccomp {
         let program = match filter {
             Filter::Api => API,
             Filter::Control => CONTROL,
+            Filter::Migration => MIGRATION,
+            Filter::Snapshot => SNAPSHOT,
+            Filter::Timer => TIMER,
             Filter::Vcpu => VCPU,
             Filter::VcpuWithChipset => VCPU_WITH_CHIPSET,
             Filter::Worker(ThreadRole::Device) => DEVICE,

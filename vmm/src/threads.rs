@@ -1,5 +1,6 @@
 //! Starts threads, each under its seccomp filter.
 
+use std::io;
 use std::sync::mpsc::{self, Receiver};
 use std::thread::{self, JoinHandle};
 
@@ -7,6 +8,27 @@ use devices::thread::{HealthProbe, Thread, ThreadBody};
 
 use crate::error::{Context, Result};
 use crate::seccomp::{Filter, Seccomp};
+
+/// Starts a thread that has nothing to prepare, and so is confined from its first step.
+pub fn spawn(
+    name: &str,
+    seccomp: Seccomp,
+    filter: Filter,
+    body: impl FnOnce() + Send + 'static,
+) -> io::Result<JoinHandle<()>> {
+    thread::Builder::new().name(name.into()).spawn(move || {
+        confine_or_exit(seccomp, filter);
+        body();
+    })
+}
+
+/// A thread that went on unconfined would handle guest data with no protection.
+fn confine_or_exit(seccomp: Seccomp, filter: Filter) {
+    if let Err(error) = seccomp.confine(filter) {
+        log::error!("{error}");
+        std::process::exit(spec::ExitReason::Failure.status().into());
+    }
+}
 
 /// The thread of a vCPU or a device. Its owner tells it to end, and dropping this waits for that,
 /// so that its files are closed before anyone opens them again.
@@ -28,11 +50,7 @@ impl ConfinedThread {
     ) -> Result<Self> {
         let (announce, confined) = mpsc::sync_channel(1);
         let confine = move || {
-            // A thread that went on unconfined would handle guest data with no protection.
-            if let Err(error) = seccomp.confine(filter) {
-                log::error!("{error}");
-                std::process::exit(spec::ExitReason::Failure.status().into());
-            }
+            confine_or_exit(seccomp, filter);
             let _ = announce.send(());
         };
         let handle = thread::Builder::new()

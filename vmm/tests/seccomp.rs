@@ -9,9 +9,12 @@ use husk_vmm_core::seccomp::{Filter, Seccomp};
 use rustix::net::{AddressFamily, SocketType};
 use rustix::process::Signal;
 
-const FILTERS: [Filter; 10] = [
+const FILTERS: [Filter; 13] = [
     Filter::Api,
     Filter::Control,
+    Filter::Migration,
+    Filter::Snapshot,
+    Filter::Timer,
     Filter::Vcpu,
     Filter::VcpuWithChipset,
     Filter::Worker(ThreadRole::Vnc),
@@ -56,7 +59,7 @@ fn a_forbidden_call_ends_the_process() {
         std::process::exit(42);
     }
     for (index, filter) in FILTERS.iter().enumerate() {
-        let may_open = matches!(filter, Filter::Control);
+        let may_open = matches!(filter, Filter::Control | Filter::Snapshot);
         for (call, allowed) in [
             ("write", true),
             ("ioctl", false),

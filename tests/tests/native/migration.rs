@@ -300,3 +300,14 @@ fn a_guest_keeps_the_processor_of_a_baseline_when_it_moves() {
         husk.json("cat both.json")["cpuid_modifiers"]
     );
 }
+
+#[test]
+fn the_thread_that_reads_the_stream_has_a_filter_of_its_own() {
+    let husk = Husk::new();
+    let _target = start_target(&husk, SHELL, "target");
+    let vmm = vmm_of(&husk, "target");
+    let filters = |thread: ProcessStatus| thread.field("Seccomp_filters").parse::<u32>().unwrap();
+    wait_until("the job's filter", || {
+        filters(vmm.thread("job")) == filters(vmm) + 1
+    });
+}

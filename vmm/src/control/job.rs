@@ -8,7 +8,7 @@
 
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use spec::{JobKind, JobStatus, VmState};
@@ -17,6 +17,8 @@ use super::Control;
 use super::handle::Command;
 use crate::error::{Context, Error, ErrorKind, Result, ensure};
 use crate::progress::Progress;
+use crate::seccomp::Filter;
+use crate::threads;
 
 const CANCELLED: &str = "the job was cancelled";
 
@@ -40,7 +42,7 @@ impl JobResult {
 }
 
 impl Control {
-    /// Runs `work` beside the control thread, under the control thread's seccomp filter.
+    /// Runs `work` beside the control thread, under the seccomp filter of its kind.
     pub(super) fn start_job(
         &mut self,
         kind: JobKind,
@@ -64,7 +66,11 @@ impl Control {
             });
             let _ = reply.send(outcome);
         };
-        let thread = thread::Builder::new().name("job".into()).spawn(run);
+        let filter = match kind {
+            JobKind::Migration => Filter::Migration,
+            _ => Filter::Snapshot,
+        };
+        let thread = threads::spawn("job", self.options.seccomp, filter, run);
         self.job = Some(RunningJob {
             id,
             kind,

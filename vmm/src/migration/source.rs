@@ -16,6 +16,7 @@ use crate::host::HostResources;
 use crate::machine::{ImageFile, Machine};
 use crate::memory::Memory;
 use crate::precopy::{BATCH_LEN, FileChange, Precopy, Sink};
+use crate::seccomp::Seccomp;
 use crate::state;
 use crate::vcpu::{Vcpu, VcpuThrottle};
 
@@ -50,6 +51,7 @@ pub struct Source {
     images: Vec<ImageFile>,
     precopy: Precopy,
     vcpus: Vec<VcpuThrottle>,
+    seccomp: Seccomp,
     began: Instant,
     synced_at: Instant,
 }
@@ -60,6 +62,7 @@ impl Source {
         machine: &Machine,
         config: &Arc<VmConfig>,
         host: &HostResources,
+        seccomp: Seccomp,
         request: MigrationSend,
     ) -> Result<Self> {
         ensure!(
@@ -74,6 +77,7 @@ impl Source {
             images: machine.images(config),
             precopy: Precopy::new(machine, host),
             vcpus: machine.vcpus().iter().map(Vcpu::throttle).collect(),
+            seccomp,
             began: Instant::now(),
             synced_at: Instant::now(),
         })
@@ -107,7 +111,7 @@ impl Source {
     /// Copies while the guest runs. After each round, `on_round` is told how much it is throttled.
     pub fn precopy(&mut self, connection: &Connection, on_round: impl Fn(u8)) -> Result<()> {
         let max_downtime = Duration::from_millis(self.request.max_downtime_ms);
-        let mut throttle = Throttle::new(std::mem::take(&mut self.vcpus));
+        let mut throttle = Throttle::new(std::mem::take(&mut self.vcpus), self.seccomp);
         let mut sink = self.sink(connection, self.request.bandwidth_bytes);
         self.precopy
             .converge(&mut sink, connection.progress, |outlook| {

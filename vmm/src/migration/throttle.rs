@@ -1,9 +1,11 @@
 //! Slows down a guest that writes faster than its writes can be sent. QEMU calls this auto-converge.
 
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use crate::seccomp::{Filter, Seccomp};
+use crate::threads;
 use crate::vcpu::VcpuThrottle;
 
 /// The vCPUs sleep for a part of each of these, so no gap that the guest sees is longer.
@@ -15,14 +17,16 @@ pub struct Throttle {
     pub percent: u8,
     /// These wait here for the thread, which most migrations never need.
     vcpus: Vec<VcpuThrottle>,
+    seccomp: Seccomp,
     thread: Option<(Sender<u8>, JoinHandle<()>)>,
 }
 
 impl Throttle {
-    pub fn new(vcpus: Vec<VcpuThrottle>) -> Self {
+    pub fn new(vcpus: Vec<VcpuThrottle>, seccomp: Seccomp) -> Self {
         Self {
             percent: 0,
             vcpus,
+            seccomp,
             thread: None,
         }
     }
@@ -44,7 +48,7 @@ impl Throttle {
                     vcpus.iter().for_each(|vcpu| vcpu.sleep_until(time));
                 }
             };
-            match thread::Builder::new().name("throttle".into()).spawn(run) {
+            match threads::spawn("throttle", self.seccomp, Filter::Timer, run) {
                 Ok(thread) => self.thread = Some((sender, thread)),
                 Err(error) => log::warn!("cannot slow the guest down: {error}"),
             }

@@ -13,6 +13,8 @@ use crate::error::{Context, Result};
 use crate::machine::{Arrival, Machine};
 use crate::migration::{Connection, Endpoint, ReceivedVm, Target};
 use crate::progress::Progress;
+use crate::seccomp::{Filter, Seccomp};
+use crate::threads;
 
 /// The gaps between announcements after the first, since a switch may miss one.
 const ANNOUNCE_GAPS_MS: [u64; 4] = [50, 100, 200, 400];
@@ -26,7 +28,8 @@ impl Control {
         let monitor = Monitor::new(self, MigrationDirection::Receive, &request.connection);
         let (status, progress, of_job) =
             (monitor.update(|_| ()), monitor.progress(), monitor.clone());
-        let run = move |progress: &Progress| run(&of_job, target, endpoint, progress);
+        let seccomp = self.options.seccomp;
+        let run = move |progress: &Progress| run(&of_job, target, endpoint, seccomp, progress);
         self.start_job(JobKind::Migration, progress, run)
             .inspect_err(|error| monitor.abort(error))
             .map(|_| status)
@@ -77,7 +80,13 @@ impl Control {
     }
 }
 
-fn run(monitor: &Monitor, target: Target, endpoint: Endpoint, progress: &Progress) -> Result<()> {
+fn run(
+    monitor: &Monitor,
+    target: Target,
+    endpoint: Endpoint,
+    seccomp: Seccomp,
+    progress: &Progress,
+) -> Result<()> {
     let mut arrival = None;
     let outcome = endpoint.await_source(progress).and_then(|connection| {
         monitor.connected();
@@ -90,7 +99,7 @@ fn run(monitor: &Monitor, target: Target, endpoint: Endpoint, progress: &Progres
         outcome
     });
     match &outcome {
-        Ok(()) => tidy_up(monitor.handle.clone(), arrival),
+        Ok(()) => tidy_up(monitor.handle.clone(), arrival, seccomp),
         Err(error) => {
             let message = format_args!("the VM has not arrived: {error}");
             monitor.handle.end(Exit::new(ExitReason::Failure, message));
@@ -119,7 +128,7 @@ fn receive(
 }
 
 /// Does on a thread of its own what neither the guest nor the next request should wait for.
-fn tidy_up(handle: Handle, arrival: Option<Arrival>) {
+fn tidy_up(handle: Handle, arrival: Option<Arrival>, seccomp: Seccomp) {
     let run = move || {
         drop(arrival);
         for gap in ANNOUNCE_GAPS_MS {
@@ -131,10 +140,7 @@ fn tidy_up(handle: Handle, arrival: Option<Arrival>) {
             });
         }
     };
-    if let Err(error) = std::thread::Builder::new()
-        .name("announce".into())
-        .spawn(run)
-    {
+    if let Err(error) = threads::spawn("announce", seccomp, Filter::Timer, run) {
         log::warn!("the guest's new place is announced only once: {error}");
     }
 }

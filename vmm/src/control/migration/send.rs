@@ -27,7 +27,8 @@ impl Control {
     pub fn send_migration(&mut self, request: MigrationSend) -> Result<MigrationStatus> {
         let name = request.connection.clone();
         let endpoint = Endpoint::connect(&mut self.host, &name)?;
-        let source = Source::prepare(self.machine()?, &self.config, &self.host, request)?;
+        let (machine, seccomp) = (self.machine()?, self.options.seccomp);
+        let source = Source::prepare(machine, &self.config, &self.host, seccomp, request)?;
         let monitor = Monitor::new(self, MigrationDirection::Send, &name);
         let (status, progress) = (monitor.update(|_| ()), monitor.progress());
         let job = SendJob {
