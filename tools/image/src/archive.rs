@@ -36,9 +36,7 @@ impl Files {
         let mut start = [0; 4];
         file.read_at(&mut start, 0)?;
         if Compression::of(&start) != Compression::None {
-            // /tmp is often in memory.
-            let folder = std::env::var_os("TMPDIR").unwrap_or("/var/tmp".into());
-            let mut plain = tempfile::tempfile_in(folder)?;
+            let mut plain = tempfile::tempfile_in(scratch_folder())?;
             io::copy(&mut decompress(file)?, &mut plain)?;
             plain.rewind()?;
             file = plain;
@@ -69,6 +67,11 @@ impl Files {
     fn document(&self, name: &str) -> Result<Vec<u8>> {
         oci::read_document(self.read(name)?.0)
     }
+}
+
+/// Where a compressed archive is decompressed. /tmp is often in memory.
+pub fn scratch_folder() -> PathBuf {
+    std::env::var_os("TMPDIR").map_or("/var/tmp".into(), PathBuf::from)
 }
 
 fn index(file: &File) -> io::Result<HashMap<PathBuf, (u64, u64)>> {

@@ -85,6 +85,12 @@ impl Cache {
         Ok(Self(std::path::absolute(folder)?.join(VERSION_FOLDER)))
     }
 
+    /// Makes the folder, so that a sandbox can name it. If that fails, the first write says why.
+    pub fn folder(&self) -> &Path {
+        let _ = make_private_folder(&self.0);
+        &self.0
+    }
+
     fn disk_folder(&self, id: &Digest) -> PathBuf {
         self.0.join("disks").join(id.hex())
     }

@@ -1,8 +1,8 @@
 //! Reads an image's layers into a disk, and checks their digests on the way.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File};
 use std::io::{self, BufReader, Read, Write};
-use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -25,7 +25,7 @@ pub fn to_disk(image: &Image, folder: &Path, shown_name: Option<&str>) -> Result
         None => ProgressBar::hidden(),
     };
     let (path, extracted_path) = (folder.join(DISK_FILE), folder.join("extracted"));
-    let mut builder = DiskBuilder::new(File::create_new(&path)?);
+    let mut builder = DiskBuilder::new(create_read_only(&path)?);
     for (index, (layer, diff_id)) in image.layers.iter().zip(image.config.diff_ids()).enumerate() {
         let place = format!("layer {} of {}", index + 1, image.layers.len());
         // A log gets a line for each layer, in place of the bar.
@@ -40,7 +40,7 @@ pub fn to_disk(image: &Image, folder: &Path, shown_name: Option<&str>) -> Result
     }
 
     let process = image.config.process.clone().unwrap_or_default();
-    let extracted = File::create_new(&extracted_path)?;
+    let extracted = create_read_only(&extracted_path)?;
     let kind = if builder.extract_container_disk(&extracted)? {
         fs::rename(extracted_path, &path)?;
         let mut magic = [0; 4];
@@ -58,9 +58,19 @@ pub fn to_disk(image: &Image, folder: &Path, shown_name: Option<&str>) -> Result
             disk_bytes: builder.finish()?,
         }
     };
-    fs::set_permissions(&path, Permissions::from_mode(0o444))?;
     File::open(path)?.sync_all()?;
     Ok(ImageInfo { kind, process })
+}
+
+/// Only the descriptor that this gives can write the file.
+fn create_read_only(path: &Path) -> io::Result<File> {
+    let mut options = File::options();
+    options
+        .read(true)
+        .write(true)
+        .create_new(true)
+        .mode(0o444)
+        .open(path)
 }
 
 fn show_progress(name: &str, total: u64) -> Result<ProgressBar> {

@@ -9,6 +9,7 @@ mod convert;
 mod digest;
 mod oci;
 mod registry;
+mod sandbox;
 mod source;
 #[cfg(target_env = "gnu")]
 mod sys;
@@ -125,7 +126,9 @@ fn resolve(cache: &Cache, text: &str, policy: PullPolicy, is_quiet: bool) -> Res
         }
     }
     let fetch = || {
-        let image = name.open()?;
+        let auth = name.credentials()?;
+        sandbox::enter(&[cache.folder(), &archive::scratch_folder()])?;
+        let image = name.open(auth)?;
         cache.ensure(&image.id, |folder| {
             convert::to_disk(&image, folder, (!is_quiet).then_some(&key))
         })?;

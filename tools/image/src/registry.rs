@@ -39,7 +39,7 @@ struct Repository {
     runtime: Runtime,
 }
 
-pub fn open(reference: &Reference) -> Result<Image> {
+pub fn open(reference: &Reference, auth: RegistryAuth) -> Result<Image> {
     #[expect(
         deprecated,
         reason = "ring lacks post-quantum key exchange, but builds in seconds"
@@ -48,7 +48,7 @@ pub fn open(reference: &Reference) -> Result<Image> {
     let mut repository = Repository {
         reference: reference.clone(),
         client: client(ClientProtocol::Https)?,
-        auth: credentials(reference.registry())?,
+        auth,
         runtime: (Builder::new_multi_thread().worker_threads(1).enable_all()).build()?,
     };
     let mut manifest = repository.fetch_manifest(reference);
@@ -86,7 +86,7 @@ fn allows_http(registry: &str) -> bool {
 }
 
 /// What `docker login` has stored, in its file or with a credential helper.
-fn credentials(registry: &str) -> Result<RegistryAuth> {
+pub fn credentials(registry: &str) -> Result<RegistryAuth> {
     use CredentialRetrievalError::{ConfigNotFound, HelperFailure, NoCredentialConfigured};
     let server = match registry {
         "docker.io" => DOCKER_HUB_LOGIN,

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, ensure};
 use oci_client::Reference;
+use oci_client::secrets::RegistryAuth;
 
 use crate::archive::{self, Files};
 use crate::oci::Image;
@@ -76,10 +77,18 @@ impl ImageName {
         reference.map(Self::Registry).map_err(wrong)
     }
 
+    /// This is apart from `open`, since it may run a credential helper, which the sandbox forbids.
+    pub fn credentials(&self) -> Result<RegistryAuth> {
+        match self {
+            Self::Registry(reference) => registry::credentials(reference.registry()),
+            Self::Local { .. } => Ok(RegistryAuth::Anonymous),
+        }
+    }
+
     /// Reads the image's manifest and configuration.
-    pub fn open(&self) -> Result<Image> {
+    pub fn open(&self, auth: RegistryAuth) -> Result<Image> {
         let (transport, path, name) = match self {
-            Self::Registry(reference) => return registry::open(reference),
+            Self::Registry(reference) => return registry::open(reference, auth),
             Self::Local {
                 transport,
                 path,

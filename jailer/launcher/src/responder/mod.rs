@@ -9,7 +9,6 @@ mod dhcp6;
 mod discovery;
 mod frames;
 mod names;
-mod seccomp;
 #[cfg(test)]
 mod tests;
 
@@ -57,7 +56,7 @@ impl Responder {
     /// Serves until `stop` is readable. The thread gets a seccomp filter, and is fit for nothing else
     /// afterwards.
     pub fn serve(mut self, stop: BorrowedFd) -> io::Result<()> {
-        seccomp::confine_thread()?;
+        seccomp::confine_thread(&[])?;
         let mut frame = vec![0; 9216];
         let mut next_advertisement = Instant::now() + ADVERTISEMENT_INTERVAL;
         loop {
