@@ -65,4 +65,9 @@ fn a_kernel_that_is_replaced_is_unpacked_again_and_no_cache_is_needed() {
     let uncached =
         format!("cp $FIXTURES/small-kernel/bzImage kernel; XDG_CACHE_HOME=/dev/null {release}");
     assert_eq!(husk.run(&uncached), small);
+
+    // Under sudo, the folder may be the user's.
+    let foreign = "mkdir -p home/husk/kernels/v1; chown 4242 home/husk/kernels/v1";
+    let in_foreign = format!("{foreign}; XDG_CACHE_HOME=$PWD/home {release}; find home -type f");
+    assert_eq!(husk.run(&in_foreign), small);
 }

@@ -7,6 +7,7 @@ use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::PathBuf;
 
+use rustix::fs::{Mode, OFlags, openat};
 use tempfile::NamedTempFile;
 
 /// Its last part is the version of what the files hold.
@@ -21,18 +22,16 @@ pub struct Cache {
 }
 
 impl Cache {
-    /// Gives `None` for a user who has no cache folder to write to.
+    /// Gives `None` for a user who has no home. The folder is made when it is first written.
     pub fn of_user() -> Option<Self> {
         let caches = std::env::var_os("XDG_CACHE_HOME").filter(|value| !value.is_empty());
         let caches = caches.map(PathBuf::from);
         let caches = caches.or_else(|| Some(std::env::home_dir()?.join(".cache")))?;
-        Self::open(caches.join(FOLDER), MAX_SIZE)
+        Some(Self::new(caches.join(FOLDER), MAX_SIZE))
     }
 
-    fn open(folder: PathBuf, max_size: u64) -> Option<Self> {
-        let mut builder = DirBuilder::new();
-        builder.recursive(true).mode(0o700).create(&folder).ok()?;
-        Some(Self { folder, max_size })
+    fn new(folder: PathBuf, max_size: u64) -> Self {
+        Self { folder, max_size }
     }
 
     /// Opens what `make` writes for `source`. It calls `make` only if `source` is new or has changed.
@@ -49,25 +48,29 @@ impl Cache {
         // Unlike the time of modification, nobody can set a file's time of change.
         let (device, inode, len) = (it.dev(), it.ino(), it.len());
         let changed = format!("{}.{:09}", it.ctime(), it.ctime_nsec());
-        let path = (self.folder).join(format!("{device}-{inode}-{len}-{changed}.{kind}"));
-        // Under sudo the folder may be another user's, who must not choose what root boots.
-        let is_own = |file: &File| {
-            let owner = file.metadata().map(|it| it.uid());
-            owner.is_ok_and(|owner| owner == rustix::process::geteuid().as_raw())
-        };
-        if let Some(file) = File::open(&path).ok().filter(is_own) {
+        let name = format!("{device}-{inode}-{len}-{changed}.{kind}");
+        if let Ok(file) = self.open_entry(&name) {
             return Ok(file);
         }
 
+        let mut builder = DirBuilder::new();
+        builder.recursive(true).mode(0o700).create(&self.folder)?;
+        ensure_own(File::open(&self.folder)?)?;
         let draft = NamedTempFile::new_in(&self.folder)?;
         make(draft.as_file())?;
         // After a power cut, the name must not lead to half a file.
         draft.as_file().sync_data()?;
-        // It is opened again, so that a VMM that is lent it cannot write to it.
-        let file = File::open(draft.path())?;
-        draft.persist(path)?;
+        draft.persist(self.folder.join(&name))?;
+        let file = self.open_entry(&name)?;
         self.evict()?;
         Ok(file)
+    }
+
+    /// It is read-only, so that a VMM that is lent it cannot write to it.
+    fn open_entry(&self, name: &str) -> io::Result<File> {
+        let folder = ensure_own(File::open(&self.folder)?)?;
+        let flags = OFlags::RDONLY | OFlags::CLOEXEC;
+        ensure_own(openat(folder, name, flags, Mode::empty())?.into())
     }
 
     /// Removes the files that were read longest ago. A VM that has one open keeps it.
@@ -90,6 +93,14 @@ impl Cache {
     }
 }
 
+/// Under sudo the cache may be in another user's home, who must not choose what root boots.
+fn ensure_own(file: File) -> io::Result<File> {
+    match file.metadata()?.uid() == rustix::process::geteuid().as_raw() {
+        true => Ok(file),
+        false => Err(io::ErrorKind::PermissionDenied.into()),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use std::io::Write;
@@ -105,7 +116,7 @@ mod tests {
     #[test]
     fn a_file_is_made_again_only_once_its_source_has_changed() {
         let folder = tempfile::tempdir().unwrap();
-        let cache = Cache::open(folder.path().into(), 100).unwrap();
+        let cache = Cache::new(folder.path().into(), 100);
         let mut source = tempfile::tempfile().unwrap();
         let failed = cache.get(&source, "text", |_| Err(io::Error::other("no room")));
         assert_eq!(failed.unwrap_err().to_string(), "no room");
@@ -120,7 +131,7 @@ mod tests {
     #[test]
     fn the_folder_stays_within_its_size() {
         let folder = tempfile::tempdir().unwrap();
-        let cache = Cache::open(folder.path().into(), 10).unwrap();
+        let cache = Cache::new(folder.path().into(), 10);
         for source in [(); 5].map(|()| tempfile::tempfile().unwrap()) {
             assert_eq!(get(&cache, &source, "four"), "four");
         }
