@@ -127,6 +127,13 @@ impl RestoreFiles {
     /// Where their numbers differ, the rest are unplugged or plugged.
     pub fn start(self, api: &Client, interfaces: &[NetworkInterface]) -> Result<()> {
         let kept = interfaces.len().min(self.saved_interfaces.len());
+        for (saved, given) in self.saved_interfaces.iter().zip(interfaces) {
+            ensure!(
+                given.vhost_net || !saved.vhost_net,
+                "the snapshot's {} has vhost, so the clone's --network needs that option too",
+                saved.iface_id
+            );
+        }
         let mut restored = interfaces[..kept].to_vec();
         for surplus in &self.saved_interfaces[kept..] {
             restored.push(NetworkInterface {
