@@ -22,8 +22,8 @@ const NOTE: &str = "/note";
 /// Gives what it has seen to work.
 type Step = fn(&mut SelfTest) -> Result<String>;
 
-/// Each step's name, and the helper program that it needs.
-const STEPS: [(&str, Option<&str>, Step); 13] = [
+/// Each step's name, and the package that it needs.
+const STEPS: [(&str, Option<&str>, Step); 14] = [
     ("boot", None, SelfTest::boot),
     ("serial", None, SelfTest::serial),
     ("vsock", None, SelfTest::vsock),
@@ -37,6 +37,7 @@ const STEPS: [(&str, Option<&str>, Step); 13] = [
     ("shutdown", None, SelfTest::shutdown),
     ("network", Some("passt"), SelfTest::network),
     ("share", Some("virtiofsd"), SelfTest::share),
+    ("firmware", Some("seabios"), SelfTest::firmware),
 ];
 
 /// Reports each step as it ends. A step that fails does not stop the others, unless it is the boot.
@@ -48,9 +49,9 @@ pub fn run(
         lab: Lab::new(timeout)?,
         vm: "first",
     };
-    for (name, helper, step) in STEPS {
-        if let Some(helper) = helper.filter(|it| locate::helpers(it).is_empty()) {
-            report(name, warning("not tried", format!("install {helper}")))?;
+    for (name, package, step) in STEPS {
+        if let Some(package) = package.filter(|it| !is_installed(it)) {
+            report(name, warning("not tried", format!("install {package}")))?;
             continue;
         }
         let earlier_vms = test.lab.names().count();
@@ -73,6 +74,13 @@ pub fn run(
     Ok(())
 }
 
+fn is_installed(package: &str) -> bool {
+    match package {
+        "seabios" => locate::bios().and(locate::video_bios()).is_ok(),
+        helper => !locate::helpers(helper).is_empty(),
+    }
+}
+
 struct SelfTest {
     lab: Lab,
     /// The VM that the steps work on.
@@ -82,6 +90,22 @@ struct SelfTest {
 /// Bytes that differ for each seed, and do not repeat from one sector or page to the next.
 fn pattern(seed: u8) -> Vec<u8> {
     Vec::from_iter((0..DATA_LEN).map(|index| (index % 251) as u8 ^ seed))
+}
+
+/// A disk whose boot sector writes `text` to the serial port, and halts.
+fn boot_disk(text: &str) -> Vec<u8> {
+    const MOV_DX_COM1: [u8; 3] = [0xba, 0xf8, 0x03];
+    const MOV_AL: u8 = 0xb0;
+    const OUT_DX_AL: u8 = 0xee;
+    const HALT_FOR_EVER: [u8; 3] = [0xf4, 0xeb, 0xfd];
+    const SIGNATURE: [u8; 2] = [0x55, 0xaa];
+    let mut disk = Vec::from(MOV_DX_COM1);
+    disk.extend(text.bytes().flat_map(|byte| [MOV_AL, byte, OUT_DX_AL]));
+    disk.extend(HALT_FOR_EVER);
+    disk.resize(510, 0);
+    disk.extend(SIGNATURE);
+    disk.resize(1 << 20, 0);
+    disk
 }
 
 impl SelfTest {
@@ -210,6 +234,28 @@ impl SelfTest {
         let written = fs::read(self.lab.path("shared/out"))?;
         ensure!(written == pattern(6), "the guest's file arrived changed");
         Ok("the guest read and wrote a folder of the host's".into())
+    }
+
+    /// The default kernel has no driver for SCSI or the screen, but SeaBIOS has both.
+    fn firmware(&mut self) -> Result<String> {
+        const GREETING: &str = "Hello from the boot sector\n";
+        fs::write(self.lab.path("boot.raw"), boot_disk(GREETING))?;
+        self.vm = "firmware";
+        let vm = self.vm;
+        (self.lab).spawn(
+            vm,
+            "--disk boot.raw,bus=scsi --display --memory 64M --network none",
+        )?;
+        self.lab.wait_for(vm, |lab| {
+            ensure!(
+                lab.log(vm).contains(GREETING),
+                "the boot sector has not run"
+            );
+            Ok(())
+        })?;
+        self.lab
+            .husk(&format!("screenshot --name {vm} screen.png"))?;
+        Ok("SeaBIOS booted a SCSI disk, in a VM with a screen".into())
     }
 
     fn husk_with_timeout(&self, command: &str, words: &str) -> Result<String> {
