@@ -202,3 +202,9 @@ fn a_distributions_kernel_can_reboot_without_firmware() {
     run.stderr.expect("is rebooting");
     husk.run("husk probe --ping --wait --timeout 5m");
 }
+
+#[test]
+fn a_triple_fault_is_told_apart_from_a_reboot() {
+    let outcome = with_root().try_run(&format!("{SMALL} --append reboot=t -- reboot -f"));
+    assert_contains(&outcome.stderr, "triple fault");
+}

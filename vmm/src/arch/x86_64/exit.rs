@@ -54,8 +54,11 @@ pub fn run_vcpu(
                 count(3);
                 buses.memory.write(address, data);
             }
-            // A triple fault, which resets a PC.
-            Ok(VcpuExit::Shutdown) => return VcpuOutcome::Reset,
+            // The guest has had no chance to say so, and it would look like any other reboot.
+            Ok(VcpuExit::Shutdown) => {
+                log::warn!("a vCPU has had a triple fault, which resets the machine");
+                return VcpuOutcome::Reset;
+            }
             Ok(exit) => break format!("{exit:?}"),
             Err(error) if error.errno() == libc::EINTR => return VcpuOutcome::Interrupted,
             Err(error) if error.errno() == libc::EAGAIN => {}
