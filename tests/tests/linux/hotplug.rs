@@ -10,7 +10,7 @@ const MIB: u64 = 1 << 20;
 
 /// Sets `$dev` to the guest's name for the drive `$1`, once it is there.
 const FIND_DRIVE: &str = r#"drive() {
-  until dev=$(grep -lx "$1" /sys/block/vd*/serial 2>/dev/null) && dev=${dev%/serial} && dev=${dev##*/} && [ -b /dev/$dev ]; do sleep 0.05; done
+  until dev=$(grep -lx "$1" /sys/block/vd*/serial 2>/dev/null) && dev=${dev%/serial} && dev=${dev##*/} && true 2>/dev/null </dev/$dev; do sleep 0.05; done
 }"#;
 
 fn boot(vmm: &mut Vmm, mut machine: Value, more_args: &str) {
@@ -179,7 +179,7 @@ fn interfaces_and_pmem_come_and_go_and_no_interface_is_renamed() {
         vmm.api
             .put("/pmem/p", json!({"id": "p", "path_on_host": text}));
         vmm.shell(&format!(
-            "until [ -b /dev/pmem0 ]; do sleep 0.05; done; printf {text} >/dev/pmem0; sync"
+            "until true 2>/dev/null </dev/pmem0; do sleep 0.05; done; printf {text} >/dev/pmem0; sync"
         ));
         unplug(&vmm, "/pmem/p");
         assert!(
