@@ -26,6 +26,10 @@ sow() {
   cd "$work/corpus"
   cp "$work/idle.elf" kernel/
   head -c 32K "$fixtures/stock-kernel/vmlinuz" >kernel/bzImage
+  # As the kernel cache makes them: the real-mode part, and then an ELF file as the payload.
+  perl -0777 -e '($_, $elf) = <>; $_ = substr($_, 0, (ord(substr $_, 0x1f1) + 1) * 512);
+    substr($_, 0x248, 8) = pack "VV", 0, length $elf; substr($_, 0x258, 8) = pack "Q", 0x100000;
+    print $_, $elf' kernel/bzImage "$work/idle.elf" >kernel/unpacked
   cp "$repo"/tools/kubevirt/tests/manifests/samples/* manifest/
   grep -aoP '\{"boot-source.*\}(?=\x00|\x01)' "$repo/tests/fixtures/version-1/bare-metal.state" | head -n 1 >api_bodies/config
   echo '{"cpu-config":{"cpuid_modifiers":[{"leaf":"0x1","subleaf":"0","flags":0,"modifiers":[{"register":"eax","bitmap":"0bx1"}]}]}}' >api_bodies/cpu

@@ -24,7 +24,11 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     mend_checksums(&mut bytes);
     let (mut builder, mut rest) = (DiskBuilder::new(file_with(&[])), &bytes[..]);
     // Each layer ends at a record of zeroes, and the next begins there.
-    while !rest.is_empty() && builder.add_layer(&mut rest).is_ok() {}
+    while !rest.is_empty() {
+        if builder.add_layer(&mut rest).is_err() {
+            return;
+        }
+    }
     let _ = builder.extract_container_disk(&file_with(&[]));
     let _ = builder.finish();
 });
