@@ -156,19 +156,25 @@ impl<'a> Connection<'a> {
         is_readable(&self.socket, Duration::ZERO)
     }
 
-    /// Sends a last message, even after a cancellation. Then it reads on for a moment, because
-    /// closing a TCP connection with unread data would reset it, and the message could be lost.
-    pub fn close_with(self, message: &impl Serialize) {
+    /// Sends a last message, even after a cancellation: the other side must hear how it has ended.
+    pub fn send_last(self, message: &impl Serialize) -> UnixStream {
         let progress = Progress::new(|_, _| ());
         let this = Connection {
             socket: self.socket,
             progress: &progress,
         };
         let _ = this.send(message);
-        let _ = this.socket.shutdown(Shutdown::Write);
+        this.socket
+    }
+
+    /// Sends a last message to a peer that may still be sending. It reads on for a moment, because
+    /// closing a TCP connection with unread data would reset it, and the message could be lost.
+    pub fn close_with(self, message: &impl Serialize) {
+        let socket = self.send_last(message);
+        let _ = socket.shutdown(Shutdown::Write);
         let (began, mut ignored) = (Instant::now(), vec![0; 64 << 10]);
         while began.elapsed() < LINGER_TIMEOUT
-            && (&this.socket).read(&mut ignored).is_ok_and(|len| len > 0)
+            && (&socket).read(&mut ignored).is_ok_and(|len| len > 0)
         {}
     }
 

@@ -189,7 +189,7 @@ impl Target {
     /// Tells the source how it has ended. Whether the source hears that changes nothing here.
     pub fn conclude(connection: Connection, outcome: &Result<()>) {
         match outcome {
-            Ok(()) => drop(connection.send(&Reply::Started)),
+            Ok(()) => drop(connection.send_last(&Reply::Started)),
             Err(error) => connection.close_with(&Reply::Refused(error.to_string())),
         }
     }
@@ -282,4 +282,18 @@ fn zero_pages(memory: &Memory, ranges: &[Range<u64>]) -> Result<()> {
 
 fn out_of_turn() -> Error {
     Error::new("the source has spoken out of turn")
+}
+
+#[test]
+fn the_source_hears_of_a_start_that_a_cancellation_came_too_late_for() {
+    use super::connection::Endpoint;
+    use crate::progress::Progress;
+
+    let (near, far) = std::os::unix::net::UnixStream::pair().unwrap();
+    let [of_source, of_target] = [(); 2].map(|()| Progress::new(|_, _| ()));
+    let source = Endpoint::Connected(near).open(&of_source).unwrap();
+    let target = Endpoint::Connected(far).open(&of_target).unwrap();
+    of_target.cancel("too late");
+    Target::conclude(target, &Ok(()));
+    assert!(source.receive::<Reply>().unwrap() == Reply::Started);
 }
