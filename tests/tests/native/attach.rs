@@ -227,3 +227,15 @@ fn a_vm_with_the_most_vcpus_and_devices_can_be_run_and_cloned() {
     assert_eq!(vcpus, 254);
     assert_eq!(ids(&husk, "saved", "disks").len(), 157);
 }
+
+#[test]
+fn more_devices_than_linux_has_interrupt_vectors_for_get_a_warning() {
+    let husk = Husk::new();
+    let disks = " --disk size=1M".repeat(100);
+    let [one, two] = [1, 2].map(|cpus| {
+        let line = format!("husk run --kernel $GUEST --append do=pvpanic --cpus {cpus}{disks}");
+        husk.try_run(&line).stderr
+    });
+    assert_contains(&one, "at least 2 vCPUs for 103 devices");
+    assert!(!two.contains("vCPUs"), "{two}");
+}

@@ -3,6 +3,7 @@
 use std::sync::Mutex;
 
 use anyhow::{Context, Result};
+use client::Client;
 use spec::{Action, ActionType, DriveBus, VmConfig};
 
 use crate::clone::RestoreFiles;
@@ -12,6 +13,9 @@ use crate::network::Network;
 use crate::plan::{Boot, Plan};
 use crate::registry::NameLock;
 use crate::resources::{DeviceRequest, VmResources};
+
+/// Of a processor's 256 interrupt vectors, Linux has about this many left for virtio devices.
+const VECTORS_PER_VCPU: usize = 195;
 
 /// How the guest comes to run.
 pub enum Start {
@@ -71,7 +75,8 @@ impl Start {
         let api = &name_lock.vm.api;
         match self {
             Self::Boot { is_paused } => {
-                api.put("/vm/config", &config)?;
+                warn_of_too_few_vectors(&config);
+                configure(api, &config)?;
                 let action_type = ActionType::InstanceStart;
                 let route = if is_paused {
                     "/actions?paused=true"
@@ -92,10 +97,35 @@ impl Start {
                 }
             }
             Self::Receive(incoming, copy_drives) => {
-                api.put("/vm/config", &config)?;
+                configure(api, &config)?;
                 return incoming.listen(name_lock, copy_drives).map(Some);
             }
         }
         Ok(None)
+    }
+}
+
+/// In a pod the VMM is the node's, so it may be of an earlier release than this program.
+fn configure(api: &Client, config: &VmConfig) -> Result<()> {
+    match api.put("/vm/config", config) {
+        Err(error) if error.to_string().contains("unknown field") => Err(error).context(
+            "husk-vmm is older than husk, and lacks something that this VM needs; upgrade it, \
+             which in a cluster means husk-node",
+        ),
+        configured => Ok(configured.map(drop)?),
+    }
+}
+
+/// A disk's queue takes a vector on every vCPU, and its configuration changes take one on any. The
+/// devices that Linux finds last go without, and one of those is the agent's. Other guests may
+/// share interrupts, so this is no error.
+fn warn_of_too_few_vectors(config: &VmConfig) {
+    let devices = config.device_count();
+    let needed = devices.div_ceil(VECTORS_PER_VCPU.saturating_sub(devices).max(1));
+    if usize::from(config.machine.vcpu_count) < needed {
+        log::warn!(
+            "Linux needs at least {needed} vCPUs for {devices} devices, or it runs out of \
+             interrupt vectors and goes without some"
+        );
     }
 }
