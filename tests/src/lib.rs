@@ -35,6 +35,9 @@ pub use vmm::{JAIL_USER, Launch, Transport, Vmm};
 /// The top folder of the source tree.
 pub const REPOSITORY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 
+/// A script for a Linux guest with BusyBox, which keeps its disks and its network busy.
+pub const WORKLOAD: &str = include_str!("workload.sh");
+
 /// How long the harness waits for any one thing. It is generous, since a nested host is tens of
 /// times slower.
 pub fn wait_timeout() -> Duration {

@@ -9,26 +9,6 @@ use husk_tests::*;
 
 use crate::run::with_root;
 
-/// One loop for each vCPU. Each lap puts the data at another place, so stale blocks do not match.
-const WORKLOAD: &str = r#"
-    ip link set eth0 up; ip address add 10.0.0.9/24 dev eth0
-    head -c 256k /dev/urandom >/tmp/data; sum=$(md5sum </tmp/data); : >/tmp/faults
-    check() {
-        lap=0
-        while sleep 1; do
-            lap=$((lap + 1))
-            dd if=/tmp/data of=/dev/$1 bs=64k seek=$((lap % 7)) oflag=direct conv=fsync
-            dd if=/dev/$1 of=/tmp/$1.copy bs=64k skip=$((lap % 7)) count=4 iflag=direct
-            sleep 1
-            [ "$(md5sum </tmp/$1.copy)" = "$sum" ] || echo $1 $lap >>/tmp/faults
-            [ "$(dd if=/dev/$1 bs=64k skip=$((lap % 7)) count=4 iflag=direct | md5sum)" = "$sum" ] ||
-                echo $1 $lap again >>/tmp/faults
-            echo $lap >>/tmp/$1.laps
-        done
-    }
-    check vda & check vdb &
-    nc -l -p 7 -e /bin/cat"#;
-
 /// A switch with the address 10.0.0.1, and two hosts on it that each bridge their `tap0` to it.
 fn network() -> (Netns, [Netns; 2]) {
     let new_host = |number: usize| {
@@ -73,7 +53,7 @@ fn linux_moves_20_times_and_keeps_its_memory_disks_clock_and_connections() {
     let mut source = start(0, "--cpu-model x86-64-v2");
     husk.run("husk probe --ping --wait --timeout 5m; husk resize --memory 160M");
     exec(
-        "setsid sh /workload </dev/null >/dev/null 2>&1 & until [ -e /tmp/vdb.laps ]; do sleep 0.1; done",
+        "setsid sh /workload 1 vda vdb </dev/null >/dev/null 2>&1 & until [ -e /tmp/vdb.laps ]; do sleep 0.1; done",
     );
     let stream = wait_for("the echo server", || {
         switch.enter(|| TcpStream::connect("10.0.0.9:7").ok())

@@ -2,13 +2,33 @@
 //!
 //! A test that boots Linux has a name that starts with `linux`.
 
+mod guide;
 mod released;
 mod sizes;
+mod soak;
+mod upgrade;
 
-use husk_tests::Husk;
+use std::path::PathBuf;
+
+use husk_tests::{Husk, Process};
 
 /// `husk run` on the folder that [`with_root`] makes.
 const LINUX: &str = "run --kernel $FIXTURES/small-kernel/vmlinux --append quiet --rootfs root";
+
+/// `husk run` on the bare-metal guest, which answers [`ask`].
+const SHELL: &str = "run --kernel $GUEST --append do=shell -m 32";
+
+/// One of the programs of the released commit.
+fn released(name: &str) -> PathBuf {
+    let folder = std::env::var_os("HUSK_RELEASED_DIR");
+    PathBuf::from(folder.expect("`tools/dev long` runs this")).join(name)
+}
+
+fn ask(run: &mut Process, command: &str) -> String {
+    run.send(&format!("{command}\n"));
+    let name = command.split(':').next().unwrap();
+    run.stdout.line_after(&format!("{name}: "))
+}
 
 /// With a folder `root` that has BusyBox.
 fn with_root() -> Husk {

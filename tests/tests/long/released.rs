@@ -1,26 +1,13 @@
 //! Today's programs with those of the released commit, and with what those have stored.
 
-use std::path::PathBuf;
-use std::{env, fs};
+use std::fs;
 
 use husk_tests::*;
 
-use crate::{LINUX, with_root};
+use crate::{LINUX, SHELL, ask, released, with_root};
 
 const OLD_HUSK: &str = "$HUSK_RELEASED_DIR/husk";
-const SHELL: &str = "run --kernel $GUEST --append do=shell -m 32";
 const SUM: &str = "block-sum:0:0:2048";
-
-fn released(name: &str) -> PathBuf {
-    let folder = env::var_os("HUSK_RELEASED_DIR").expect("`tools/dev long released` runs this");
-    PathBuf::from(folder).join(name)
-}
-
-fn ask(run: &mut Process, command: &str) -> String {
-    run.send(&format!("{command}\n"));
-    let name = command.split(':').next().unwrap();
-    run.stdout.line_after(&format!("{name}: "))
-}
 
 /// Saves the VM through the API, and carries on with it in today's VMM.
 fn restore_in_todays_vmm(mut old: Vmm, folder: &TempDir) -> Vmm {
@@ -168,6 +155,14 @@ fn each_husk_in_a_pod_starts_under_the_jailer_and_the_vmm_of_the_other() {
         pod.process.send("pvpanic\n");
         assert_eq!(pod.process.exit_code(), 3);
     }
+}
+
+#[test]
+fn a_vm_that_needs_more_than_the_released_vmm_has_is_told_so() {
+    let husk = Husk::new();
+    husk.run("mkdir -p usr/bin; cp $(command -v husk) $HUSK_RELEASED_DIR/husk-vmm $HUSK_RELEASED_DIR/husk-jailer usr/bin");
+    let line = format!("usr/bin/husk {SHELL} --max-cpus 2");
+    husk.assert_exits(&line, 125, "husk-vmm is older than husk");
 }
 
 #[test]
