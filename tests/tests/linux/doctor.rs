@@ -10,7 +10,7 @@ fn the_self_test_passes_each_step_and_leaves_nothing_behind() {
     let mut doctor = Netns::new()
         .enter(|| Process::spawn(&mut husk.command(&format!("mkdir tmp; {SELF_TEST}"))));
     let steps = "versions boot serial vsock disk entropy snapshot migration add-disk add-vcpu \
-                 add-memory shutdown network share firmware";
+                 add-memory shutdown network share bios";
     for step in steps.split(' ') {
         doctor.stdout.expect(&format!("ok       {step:11} "));
     }

@@ -37,7 +37,7 @@ const STEPS: [(&str, Option<&str>, Step); 14] = [
     ("shutdown", None, SelfTest::shutdown),
     ("network", Some("passt"), SelfTest::network),
     ("share", Some("virtiofsd"), SelfTest::share),
-    ("firmware", Some("seabios"), SelfTest::firmware),
+    ("bios", Some("seabios"), SelfTest::bios),
 ];
 
 /// Reports each step as it ends. A step that fails does not stop the others, unless it is the boot.
@@ -237,10 +237,10 @@ impl SelfTest {
     }
 
     /// The default kernel has no driver for SCSI or the screen, but SeaBIOS has both.
-    fn firmware(&mut self) -> Result<String> {
+    fn bios(&mut self) -> Result<String> {
         const GREETING: &str = "Hello from the boot sector\n";
         fs::write(self.lab.path("boot.raw"), boot_disk(GREETING))?;
-        self.vm = "firmware";
+        self.vm = "bios";
         let vm = self.vm;
         (self.lab).spawn(
             vm,
