@@ -90,8 +90,8 @@ start_file_server() {
   done
 }
 
-# The emulator can lose an interrupt that comes as it enters a guest. If that was the timer's, the
-# host freezes until the next one, so a second serial port gets a byte twice a second.
+# If the emulator overlooks the timer's interrupt, the host freezes until it gets another one. The
+# known cause of that is mended; against any other, a second serial port gets a byte twice a second.
 start_heartbeat() {
   mkfifo "$run"/heartbeat.{in,out}
   (while printf . && sleep 0.5; do :; done) 1<>"$run/heartbeat.in" 2>/dev/null &
