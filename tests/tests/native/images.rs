@@ -48,6 +48,12 @@ fn an_image_is_the_same_in_every_local_form_and_is_kept_once() {
     make_image(&husk, "second");
     husk.run(&format!("{COPY} oci-archive:app.tar oci:layout:two"));
     husk.assert_exits("husk images pull oci:layout", 1, "one, two");
+    // BuildKit says the platform of each.
+    husk.run(
+        r#"jq '.manifests[].platform = {os: "linux", architecture: "amd64"}' layout/index.json >index
+           mv index layout/index.json"#,
+    );
+    husk.assert_exits("husk images pull oci:layout", 1, "one, two");
     assert_eq!(pull(&husk, "", "oci-archive:app.tar"), "second");
     assert_eq!(husk.run(counts), "[1,1]");
     husk.run("husk images rm oci:layout");
@@ -117,6 +123,22 @@ fn a_registry_is_reached_by_tls_with_dockers_credentials_and_its_blobs_are_check
         husk.assert_exits(&format!("husk run --image {REMOTE}"), 125, "no command of its own");
         assert_refused(&client, &format!("{REMOTE} --pull always"), "cannot get the image");
         assert_refused(&client, "other --pull never", "not in the cache");
+    });
+}
+
+#[test]
+fn a_local_registry_needs_no_proxy_and_a_token_service_that_is_down_is_named() {
+    let husk = Husk::new();
+    Netns::new().enter(|| {
+        let auth = json!({"silly": {"realm": "http://127.0.0.1:5001/token", "service": "test"}});
+        let _registry = Registry::start(&husk, auth, Value::Null);
+        let proxy =
+            "env -u NO_PROXY -u no_proxy HTTP_PROXY=127.0.0.1:5002 HTTPS_PROXY=127.0.0.1:5002";
+        husk.assert_exits(
+            &format!("{proxy} husk images pull localhost:5000/app"),
+            1,
+            "cannot get a token for localhost:5000",
+        );
     });
 }
 

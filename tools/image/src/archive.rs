@@ -122,10 +122,19 @@ pub fn open_layout(files: Files, wanted: Option<&str>) -> Result<Image> {
         let name = |key| image.annotations.as_ref()?.get(key).cloned();
         NAME_ANNOTATIONS.into_iter().filter_map(name).collect()
     };
-    // Entries that differ by their platform are one image.
-    if wanted.is_some() || images.iter().any(|image| image.platform.is_none()) {
-        *images = vec![choose(std::mem::take(images), wanted, names)?];
+    // Entries that differ only by their platform are one image, and a build tool may say the
+    // platform of each of several images too.
+    let mut groups: Vec<Vec<Descriptor>> = Vec::new();
+    for entry in images.drain(..) {
+        let is_same_image = |group: &&mut Vec<Descriptor>| {
+            entry.platform.is_some() && names(&group[0]) == names(&entry)
+        };
+        match groups.iter_mut().find(is_same_image) {
+            Some(group) => group.push(entry),
+            None => groups.push(vec![entry]),
+        }
     }
+    *images = choose(groups, wanted, |group| names(&group[0]))?;
     Image::from_manifest(index, Box::new(files))
 }
 

@@ -6,6 +6,7 @@
 mod archive;
 mod cache;
 mod convert;
+mod credentials;
 mod digest;
 mod oci;
 mod registry;

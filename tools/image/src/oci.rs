@@ -43,9 +43,10 @@ pub struct Platform {
 }
 
 impl Platform {
-    /// Some containerDisks do not say.
+    /// Some containerDisks do not say, and containerd accepts the other names.
     fn is_supported(&self) -> bool {
-        matches!(&*self.os, "linux" | "") && matches!(&*self.architecture, "amd64" | "")
+        matches!(&*self.os, "linux" | "")
+            && matches!(&*self.architecture, "amd64" | "x86_64" | "x86-64" | "")
     }
 
     fn name(&self) -> String {
@@ -77,14 +78,19 @@ struct Layers {
     diff_ids: Vec<Digest>,
 }
 
-/// How the image's command is run.
+/// How the image's command is run. Docker ignores the case of these names, so some images are loose with it.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub struct Process {
+    #[serde(alias = "entrypoint", alias = "EntryPoint")]
     entrypoint: Option<Vec<String>>,
+    #[serde(alias = "cmd")]
     cmd: Option<Vec<String>>,
+    #[serde(alias = "env")]
     env: Option<Vec<String>>,
+    #[serde(alias = "user")]
     user: Option<String>,
+    #[serde(alias = "workingDir")]
     pub working_dir: Option<String>,
 }
 
@@ -176,4 +182,14 @@ pub fn read_document(source: impl Read) -> Result<Vec<u8>> {
 
 pub fn parse<T: DeserializeOwned>(bytes: &[u8], what: &str) -> Result<T> {
     serde_json::from_slice(bytes).with_context(|| format!("its {what} is not an image's"))
+}
+
+#[test]
+fn the_spellings_that_docker_accepts_are_read() {
+    let text = br#"{"architecture": "x86_64", "rootfs": {"diff_ids": []}, "config": {"EntryPoint": ["a"], "user": "b"}}"#;
+    let config: Config = parse(text, "configuration").unwrap();
+    assert!(config.platform.is_supported());
+    let process = config.process.unwrap();
+    assert_eq!(process.entrypoint.unwrap(), ["a"]);
+    assert_eq!(process.user.unwrap(), "b");
 }

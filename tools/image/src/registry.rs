@@ -4,8 +4,7 @@ use std::io::{Cursor, Read};
 use std::net::IpAddr;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
-use docker_credential::{CredentialRetrievalError, DockerCredential};
+use anyhow::{Context, Result, anyhow};
 use oci_client::client::{ClientConfig, ClientProtocol};
 use oci_client::errors::OciDistributionError;
 use oci_client::manifest::{
@@ -13,7 +12,7 @@ use oci_client::manifest::{
     OCI_IMAGE_MEDIA_TYPE,
 };
 use oci_client::secrets::RegistryAuth;
-use oci_client::{Client, Reference};
+use oci_client::{Client, Reference, RegistryOperation};
 use tokio::runtime::{Builder, Runtime};
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
@@ -28,8 +27,6 @@ const MANIFEST_TYPES: [&str; 4] = [
 ];
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 const READ_TIMEOUT: Duration = Duration::from_secs(120);
-/// The name under which `docker login` keeps the credentials for Docker Hub.
-const DOCKER_HUB_LOGIN: &str = "https://index.docker.io/v1/";
 
 /// A connection to one repository.
 struct Repository {
@@ -66,8 +63,17 @@ pub fn open(reference: &Reference, auth: RegistryAuth) -> Result<Image> {
 }
 
 fn client(protocol: ClientProtocol) -> Result<Client> {
+    let variable = |name: &str| {
+        let values = [name.into(), name.to_lowercase()].map(std::env::var);
+        values.into_iter().flatten().find(|value| !value.is_empty())
+    };
+    let direct = variable("NO_PROXY").unwrap_or_default();
     let config = ClientConfig {
         protocol,
+        https_proxy: variable("HTTPS_PROXY").or(variable("ALL_PROXY")),
+        http_proxy: variable("HTTP_PROXY").or(variable("ALL_PROXY")),
+        // As for Docker, a registry on this host is never reached through a proxy.
+        no_proxy: Some(format!("localhost,127.0.0.0/8,::1,{direct}")),
         connect_timeout: Some(CONNECT_TIMEOUT),
         read_timeout: Some(READ_TIMEOUT),
         user_agent: concat!("husk/", env!("CARGO_PKG_VERSION")),
@@ -85,38 +91,6 @@ fn allows_http(registry: &str) -> bool {
         || listed.split(',').any(|entry| entry.trim() == registry)
 }
 
-/// What `docker login` has stored, in its file or with a credential helper.
-pub fn credentials(registry: &str) -> Result<RegistryAuth> {
-    use CredentialRetrievalError::{ConfigNotFound, HelperFailure, NoCredentialConfigured};
-    let server = match registry {
-        "docker.io" => DOCKER_HUB_LOGIN,
-        other => other,
-    };
-    Ok(match docker_credential::get_credential(server) {
-        Ok(DockerCredential::UsernamePassword(user, password)) => {
-            RegistryAuth::Basic(user, password)
-        }
-        // Azure, which is who issues these, takes one as the password of this user.
-        Ok(DockerCredential::IdentityToken(token)) => {
-            RegistryAuth::Basic("00000000-0000-0000-0000-000000000000".into(), token)
-        }
-        // A helper fails for a registry that it has nothing for.
-        Err(ConfigNotFound | NoCredentialConfigured | HelperFailure { .. }) => {
-            RegistryAuth::Anonymous
-        }
-        Err(CredentialRetrievalError::ConfigReadError) if !has_docker_config() => {
-            RegistryAuth::Anonymous
-        }
-        Err(error) => bail!("cannot read Docker's credentials for {registry}: {error}"),
-    })
-}
-
-fn has_docker_config() -> bool {
-    let in_home = || Some(std::env::home_dir()?.join(".docker"));
-    let folder = std::env::var_os("DOCKER_CONFIG").map(Into::into);
-    (folder.or_else(in_home)).is_some_and(|folder| folder.join("config.json").exists())
-}
-
 impl Repository {
     fn fetch_manifest(&self, reference: &Reference) -> Result<Vec<u8>, OciDistributionError> {
         let request = (self.client).pull_manifest_raw(reference, &self.auth, &MANIFEST_TYPES);
@@ -124,20 +98,36 @@ impl Repository {
     }
 
     fn explain(&self, error: OciDistributionError) -> anyhow::Error {
-        use OciDistributionError::{AuthenticationFailure, RegistryError, UnauthorizedError};
+        use OciDistributionError::{RegistryError, UnauthorizedError};
+        match error {
+            UnauthorizedError { .. } => self.explain_refusal(),
+            RegistryError { envelope, .. } => {
+                let messages = Vec::from_iter(envelope.errors.into_iter().map(|it| it.message));
+                anyhow!(
+                    "{} says: {}",
+                    self.reference.registry(),
+                    messages.join("; ")
+                )
+            }
+            other => other.into(),
+        }
+    }
+
+    /// When the client gets no token, it goes on without one. So we ask again to learn why.
+    fn explain_refusal(&self) -> anyhow::Error {
         let registry = self.reference.registry();
-        match (error, &self.auth) {
-            (UnauthorizedError { .. } | AuthenticationFailure(_), RegistryAuth::Anonymous) => {
-                anyhow!("{registry} has no such image, or wants a `docker login {registry}` first")
+        let guess = match self.auth {
+            RegistryAuth::Anonymous => format!("wants a `docker login {registry}` first"),
+            _ => "refuses what `docker login` has stored".into(),
+        };
+        let guess = format!("{registry} has no such image, or {guess}");
+        let request = (self.client).auth(&self.reference, &self.auth, RegistryOperation::Pull);
+        match self.runtime.block_on(request) {
+            Ok(_) => anyhow!(guess),
+            Err(OciDistributionError::AuthenticationFailure(answer)) => {
+                anyhow!("{guess}; its token service says {:?}", answer.trim())
             }
-            (UnauthorizedError { .. } | AuthenticationFailure(_), _) => {
-                anyhow!("{registry} has no such image, or refuses what `docker login` has stored")
-            }
-            (RegistryError { envelope, .. }, _) => {
-                let messages = envelope.errors.into_iter().map(|error| error.message);
-                anyhow!("{registry} says: {}", Vec::from_iter(messages).join("; "))
-            }
-            (other, _) => other.into(),
+            Err(error) => anyhow!(error).context(format!("cannot get a token for {registry}")),
         }
     }
 }

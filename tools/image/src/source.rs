@@ -80,7 +80,7 @@ impl ImageName {
     /// This is apart from `open`, since it may run a credential helper, which the sandbox forbids.
     pub fn credentials(&self) -> Result<RegistryAuth> {
         match self {
-            Self::Registry(reference) => registry::credentials(reference.registry()),
+            Self::Registry(reference) => crate::credentials::for_registry(reference.registry()),
             Self::Local { .. } => Ok(RegistryAuth::Anonymous),
         }
     }

@@ -125,8 +125,8 @@ impl Tree {
         }
         let names = components(path)?;
         let Some((name, above)) = names.split_last() else {
+            // Docker ignores its mode and owner, which are often those of a builder's private folder.
             ensure!(is_folder, "the root must be a folder");
-            self.inodes[ROOT].metadata = inode.metadata;
             return Ok(());
         };
         let parent = self.make_folders(above)?;
@@ -163,6 +163,9 @@ impl Tree {
         let Some(hidden) = name.strip_prefix(WHITEOUT_PREFIX) else {
             return Ok(false);
         };
+        if self.has_replaced(above) {
+            return Ok(true);
+        }
         let (parent, layer) = (self.make_folders(above)?, self.layer);
         let mut folders = Vec::new();
         match self.children_mut(parent) {
@@ -181,6 +184,25 @@ impl Tree {
             }
         }
         Ok(true)
+    }
+
+    /// Whether this layer has put a link or a file in place of one of these folders. Some builders
+    /// still list whiteouts for what the folder held.
+    fn has_replaced(&self, folders: &[&[u8]]) -> bool {
+        let mut folder = ROOT;
+        for name in folders {
+            let Some(child) = self.inodes[folder]
+                .children()
+                .and_then(|all| all.get(*name))
+            else {
+                return false;
+            };
+            if self.inodes[child.inode].children().is_none() {
+                return child.layer == self.layer;
+            }
+            folder = child.inode;
+        }
+        false
     }
 
     pub fn ensure_folder(&mut self, path: &[u8]) -> Result<()> {

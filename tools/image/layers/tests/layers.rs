@@ -167,6 +167,31 @@ fn whiteouts_hide_only_earlier_layers() {
 }
 
 #[test]
+fn a_whiteout_in_a_folder_that_its_layer_replaces_hides_nothing_else() {
+    let lower = Layer::default()
+        .file("a/x", "")
+        .file("b/x", "")
+        .file("c/x", "");
+    let upper = Layer::default()
+        .other(EntryType::Symlink, "a", "b")
+        .file("a/.wh.x", "")
+        .file("c", "")
+        .file("c/.wh.x", "");
+    assert_eq!(Disk::build([lower, upper]).unwrap().list("b"), "x");
+}
+
+#[test]
+fn no_layer_closes_the_root_to_other_users() {
+    let mut private = header(EntryType::Directory, 0);
+    private.set_path("./").unwrap();
+    private.set_mode(0o700);
+    private.set_uid(1000);
+    private.set_cksum();
+    let disk = Disk::build([Layer::default().raw(&private, &[])]).unwrap();
+    disk.assert_says("stat /", &["0755", "User: 0 "]);
+}
+
+#[test]
 fn no_name_or_link_leads_out_of_the_disk() {
     let outside = tempfile::tempdir().unwrap();
     let folder = outside.path().to_str().unwrap();
