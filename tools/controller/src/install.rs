@@ -95,7 +95,7 @@ fn api_service_key() -> Key {
 }
 
 /// The first step of the webhooks' paths. The API server shows no certificate to a webhook, so this
-/// is how we know that it is the caller.
+/// keeps casual callers out. It is no proof: the API server quotes it when a call has failed.
 pub fn webhook_token(keys: &Keys) -> String {
     keys.derive("webhooks")
 }

@@ -14,6 +14,9 @@ pub const POD_SELECTOR: &str = "kubevirt.io%3Dvirt-launcher";
 /// On a pod: the manifest that its `husk run` reads.
 pub const MANIFEST: &str = "/metadata/annotations/husk.io~1instance";
 pub const MIGRATION_STATE: &str = "/status/migrationState";
+/// On a pod: the uid and the name of its instance.
+const CREATED_BY: &str = "/metadata/labels/kubevirt.io~1created-by";
+const DOMAIN: &str = "/metadata/annotations/kubevirt.io~1domain";
 
 /// The name of the pod that is made for the instance or the migration with this uid. It is the same
 /// at each try, so that no crash or retry can make a second pod.
@@ -41,7 +44,19 @@ pub fn is_migrating(instance: &Object) -> bool {
 /// Asks the API server for a pod of the instance. Another's pod of that name does not count.
 pub async fn fetch(cluster: &Cluster, instance: &Object, name: &str) -> Result<Option<Object>> {
     let pod = cluster.get(POD, &instance.key().sibling(name)).await?;
-    Ok(pod.filter(|pod| pod.is_controlled_by(instance)))
+    Ok(pod.filter(|pod| belongs_to(pod, instance)))
+}
+
+/// `kubectl delete --cascade=orphan` takes the owner off a pod whose guest still runs. If the pod
+/// were then overlooked, a second guest would start on the same disks.
+pub fn belongs_to(pod: &Object, instance: &Object) -> bool {
+    pod.is_controlled_by(instance)
+        || pod.controller().is_none() && pod.text(CREATED_BY) == instance.uid()
+}
+
+pub fn instance_name(pod: &Object) -> &str {
+    pod.controller()
+        .map_or(pod.text(DOMAIN), |owner| owner.text("/name"))
 }
 
 /// The pod that `husk render` would make, under the instance's control.
@@ -49,8 +64,8 @@ pub fn render(instance: &Object, vm: &Vm, name: &str, options: &RenderOptions) -
     let mut pod = Object(vm.pod(options)?);
     pod.set("/metadata/name", name);
     pod.set("/metadata/labels/kubevirt.io", "virt-launcher");
-    pod.set("/metadata/labels/kubevirt.io~1created-by", instance.uid());
-    pod.set("/metadata/annotations/kubevirt.io~1domain", instance.name());
+    pod.set(CREATED_BY, instance.uid());
+    pod.set(DOMAIN, instance.name());
     pod.set_controller(instance);
     Ok(pod)
 }

@@ -27,9 +27,8 @@ impl Resolved {
             .any(|key| object.has(&format!("/spec/{key}/inferFromVolume")));
         if infers {
             let templates = object.list("/spec/dataVolumeTemplates").iter();
-            wanted.extend(
-                templates.filter_map(|template| clone_source(template, object.namespace())),
-            );
+            wanted
+                .extend(templates.flat_map(|template| clone_sources(template, object.namespace())));
         }
         while let Some((kind, key)) = wanted.get(next).cloned() {
             next += 1;
@@ -107,23 +106,28 @@ fn inferred_from(volume: &Object, vm_namespace: &str) -> Vec<Reference> {
     });
     let choices = choices(names, vm_namespace).into_iter();
     choices
-        .chain(clone_source(volume, volume.namespace()))
+        .chain(clone_sources(volume, volume.namespace()))
         .collect()
 }
 
 /// What a DataVolume or a DataSource in `namespace` is a copy of. A snapshot counts as a claim.
-pub fn clone_source(volume: &Value, namespace: &str) -> Option<Reference> {
+///
+/// Only one is valid, but all are given, so that no harmless source can hide another from a check.
+pub fn clone_sources(volume: &Value, namespace: &str) -> Vec<Reference> {
     let places = [
         (DATA_SOURCE, "/spec/sourceRef"),
         (DATA_SOURCE, "/spec/source/dataSource"),
         (CLAIM, "/spec/source/pvc"),
         (CLAIM, "/spec/source/snapshot"),
     ];
-    let (kind, field) = places.into_iter().find(|(_, field)| volume.has(field))?;
-    let source = volume.at(field);
-    let own = Some(source.text("/namespace")).filter(|own| !own.is_empty());
-    Some((
-        kind,
-        Key::new(own.unwrap_or(namespace), source.text("/name")),
-    ))
+    let named = places.into_iter().filter(|(_, field)| volume.has(field));
+    let reference = |(kind, field)| {
+        let source = volume.at(field);
+        let own = Some(source.text("/namespace")).filter(|own| !own.is_empty());
+        (
+            kind,
+            Key::new(own.unwrap_or(namespace), source.text("/name")),
+        )
+    };
+    named.map(reference).collect()
 }

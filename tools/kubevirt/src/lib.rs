@@ -49,6 +49,7 @@ pub use machine::{
     KernelBoot, MachineVersion, PodFiles, SeedKind, VmDefinition, Volume, VolumeSource,
 };
 pub use names::{drive_id, id as label_value, is_valid as is_valid_name};
+pub use quantity::thousandths;
 pub use render::{DEFAULT_IMAGE, INSTANCE_ANNOTATION, NAMESPACE_VARIABLE, RenderOptions};
 pub use user_data::user_data_problem;
 pub use vm::Vm;

@@ -49,6 +49,7 @@ pub fn amount(value: &Value) -> Option<u64> {
     u64::try_from(thousandths(value)?.div_ceil(1000)).ok()
 }
 
+/// A quantity in thousandths, rounded up, so that two spellings can be compared.
 pub fn thousandths(value: &Value) -> Option<u128> {
     parse(
         value

@@ -52,6 +52,16 @@ fn a_manifest_is_checked_as_it_is_applied() {
     assert_eq!(node.get("vm/vm").pointer(UUID), Some(&uuid));
     node.patch("vmi/vm", json!({"status": {"phase": "Failed"}}));
     assert_eq!(node.get("vmi/vm")["status"]["phase"], "Running");
+    // So a Go client sends back what it has read.
+    let domain = json!({"resources": {}, "memory": {"guest": "0.25Gi"}});
+    node.patch(
+        "vmi/vm",
+        json!({"metadata": {"labels": {"a": "b"}}, "spec": {"domain": domain}}),
+    );
+    assert_eq!(
+        node.get("vmi/vm")["spec"]["domain"]["memory"]["guest"],
+        "256Mi"
+    );
     let change = r#"patch vmi/vm --type merge -p {"spec":{"hostname":"other"}}"#;
     assert_contains(
         &node.try_kubectl(change, "").unwrap_err(),

@@ -105,8 +105,10 @@ fn a_vm_waits_for_its_volumes_and_says_so() {
         json!([{"name": "root", "dataVolume": {"name": "root"}}]);
     let template =
         |source| json!([{"metadata": {"name": "root"}, "spec": {"source": source, "storage": {}}}]);
-    vm["spec"]["dataVolumeTemplates"] =
-        template(json!({"pvc": {"namespace": "default", "name": "other"}}));
+    // The source in its own namespace must not hide the other.
+    vm["spec"]["dataVolumeTemplates"] = template(
+        json!({"dataSource": {"name": "own"}, "pvc": {"namespace": "default", "name": "other"}}),
+    );
     node.apply(&vm);
     node.wait_event(
         "vm",
@@ -143,7 +145,7 @@ fn a_vm_waits_for_its_volumes_and_says_so() {
             .unwrap_err(),
         "not hotpluggable",
     );
-    node.put("vm/vm/removevolume", json!({"name": "extra"}))
+    node.put("vmi/vm/removevolume", json!({"name": "extra"}))
         .unwrap();
     assert_eq!(
         node.get("vm/vm")["spec"]["template"]["spec"]["volumes"]

@@ -41,6 +41,40 @@ fn a_vm_outlives_its_controller_and_is_never_started_twice() {
 }
 
 #[test]
+fn a_pod_that_has_lost_its_owner_still_keeps_the_next_from_starting() {
+    let (_controller, node) = (Controller::start(&[]), Kubelet::new("orphan"));
+    node.apply(virtual_machine("vm", "Always"));
+    let pod = node.run("vm");
+    node.kubectl("delete vmi vm --cascade=orphan --wait=false");
+    node.wait_until(&format!("pod/{pod}"), "lost its owner", |pod| {
+        pod["metadata"]["ownerReferences"].is_null()
+    });
+    node.wait("vmi/vm", "/metadata/finalizers/1", Value::Null);
+    // The controller has seen all that once it has started another VM.
+    node.apply(virtual_machine("other", "Always"));
+    node.run("other");
+    assert_eq!(node.pods("vm").len(), 1);
+    node.remove(&pod);
+    node.run("vm");
+}
+
+#[test]
+fn a_guest_that_is_lost_just_after_a_move_has_crashed() {
+    let (_controller, node) = (Controller::start(&[]), Kubelet::new("lost"));
+    let mut vm = virtual_machine("vm", "RerunOnFailure");
+    vm["spec"]["template"]["spec"]["domain"]["devices"]["interfaces"] =
+        json!([{"name": "default", "masquerade": {}}]);
+    node.apply(vm);
+    let source = node.run("vm");
+    node.put("vm/vm/migrate", json!({})).unwrap();
+    let target = node.take(&node.new_pod("vm"));
+    node.wait("vmi/vm", "/status/migrationState/targetNode", "lost");
+    node.end(&source, 0);
+    node.end(&target, 137);
+    node.new_pod("vm");
+}
+
+#[test]
 fn health_fails_when_a_watch_stalls_and_certificates_renew_themselves() {
     let mut controller = Controller::start(&["--stall-timeout=4s", "--certificate-period=4s"]);
     let health = || shell("curl -sk --noproxy '*' https://localhost/healthz");

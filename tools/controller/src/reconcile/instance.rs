@@ -6,6 +6,7 @@ use anyhow::Result;
 use manifest::Binding;
 use serde_json::{Value, json};
 
+use super::transfer::BOTH_PODS_ENDED;
 use super::{Obstacle, Reconciler, storage};
 use crate::kinds::{EVENT, POD};
 use crate::object::{Fields, Key, Object, now};
@@ -30,7 +31,7 @@ impl Reconciler {
             true => self
                 .pods
                 .get(&key.sibling(&name))
-                .filter(|pod| pod.is_controlled_by(&instance)),
+                .filter(|pod| pod::belongs_to(pod, &instance)),
             false => self.find_pod(&instance, &name).await?,
         };
         let is_rid_of_pods = self.delete_pods(&instance, found.as_ref()).await?;
@@ -48,6 +49,10 @@ impl Reconciler {
             Some(pod) if !pod::has_ended(&pod) => self.follow(&mut next, &pod).await?,
             // The guest has probably left it, which the migration will tell.
             _ if pod::is_migrating(&instance) && !instance.is_deleting() => return Ok(()),
+            // A source ends with 0 once its guest has left, which is no shutdown.
+            Some(_) if instance.at(MIGRATION_STATE)["failureReason"] == BOTH_PODS_ENDED => {
+                end(&mut next, Some(BOTH_PODS_ENDED.into()))
+            }
             Some(pod) => end(
                 &mut next,
                 pod::failure(&pod).filter(|_| !instance.is_deleting()),
@@ -76,7 +81,7 @@ impl Reconciler {
     async fn delete_pods(&self, instance: &Object, current: Option<&Object>) -> Result<bool> {
         let mut pods = self.pods.of_vm(&instance.key());
         pods.retain(|pod| {
-            pod.is_controlled_by(instance) && current.is_none_or(|it| it.name() != pod.name())
+            pod::belongs_to(pod, instance) && current.is_none_or(|it| it.name() != pod.name())
         });
         if !instance.is_deleting() {
             let target = instance.at(MIGRATION_STATE).text("/targetPod");

@@ -108,7 +108,7 @@ impl Reconciler {
             }),
             pods: store(Source {
                 label_selector: pod::POD_SELECTOR,
-                vm_name: |pod| pod.controller().map_or("", |owner| owner.text("/name")),
+                vm_name: pod::instance_name,
                 ..all(POD)
             }),
             nodes: store(Source {
@@ -234,7 +234,7 @@ impl Reconciler {
     /// that is wrongly taken to be gone would be started a second time. So the API server is asked.
     async fn find_pod(&'static self, instance: &Object, name: &str) -> Result<Option<Object>> {
         if let Some(pod) = self.pods.get(&instance.key().sibling(name)) {
-            return Ok(Some(pod).filter(|pod| pod.is_controlled_by(instance)));
+            return Ok(Some(pod).filter(|pod| pod::belongs_to(pod, instance)));
         }
         let pod = pod::fetch(self.cluster, instance, name).await?;
         if pod.is_some() {

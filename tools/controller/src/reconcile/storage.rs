@@ -9,11 +9,11 @@ use super::{Obstacle, Reconciler};
 use crate::cluster::{Access, ApiError};
 use crate::kinds::{CLAIM, DATA_SOURCE, DATA_VOLUME, POD};
 use crate::object::{Fields, Object};
-use crate::resolve::{Resolved, clone_source};
+use crate::resolve::{Resolved, clone_sources};
 use crate::rules::LOCAL_CLAIMS;
 
 /// How many DataSources may lead from one to the next.
-const MAX_SOURCE_CHAIN: usize = 4;
+const MAX_SOURCE_CHAIN: usize = 8;
 
 impl Reconciler {
     /// Makes those of the VM's own DataVolumes and claims that are missing. They go with `owner`.
@@ -75,9 +75,9 @@ impl Reconciler {
             ],
             ..Caller::default()
         };
-        let mut source = clone_source(volume, namespace);
+        let mut sources = clone_sources(volume, namespace);
         for _ in 0..MAX_SOURCE_CHAIN {
-            let Some((kind, key)) = source else {
+            let Some((kind, key)) = sources.pop() else {
                 return Ok(None);
             };
             let create = |kind| Access::to("create", kind, &key.namespace);
@@ -93,7 +93,7 @@ impl Reconciler {
                 return Ok(Some(Obstacle::new("UnauthorizedDataVolumeCreate", why)));
             }
             if kind != DATA_SOURCE {
-                return Ok(None);
+                continue;
             }
             // One that is made later could point anywhere.
             let Some(found) = self.cluster.get(kind, &key).await? else {
@@ -102,7 +102,7 @@ impl Reconciler {
                     format!("the DataSource {key} does not exist"),
                 )));
             };
-            source = clone_source(&found, &key.namespace);
+            sources.extend(clone_sources(&found, &key.namespace));
         }
         Ok(Some(Obstacle::new(
             "FailedCreate",

@@ -20,6 +20,7 @@ use crate::report::Report;
 
 /// The port that KubeVirt's network policies already allow for migrations.
 pub const PORT: u16 = 49152;
+pub const BOTH_PODS_ENDED: &str = "both pods of the migration have ended";
 const POLL_INTERVAL: Duration = Duration::from_secs(2);
 
 /// How a migration has ended.
@@ -113,7 +114,8 @@ impl Transfer {
         self.has_begun |=
             is_sending && matches!(phase.as_str(), "waiting" | "precopy" | "switchover");
         match (source?, phase.as_str()) {
-            (None, _) if is_target_gone || is_target_waiting => failed("the VM has ended"),
+            (None, _) if is_target_gone => failed(BOTH_PODS_ENDED),
+            (None, _) if is_target_waiting => failed("the VM has ended"),
             (None, _) | (_, "switchover") => Ok(None),
             (_, "completed") if is_sending => Ok(None),
             // The target may have written to the disks before it ended, so the source must not go on.

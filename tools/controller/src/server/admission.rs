@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use base64::prelude::{BASE64_STANDARD, Engine as _};
-use manifest::{MachineVersion, ManifestError, RenderOptions};
+use manifest::{MachineVersion, ManifestError, RenderOptions, thousandths};
 use serde_json::{Value, json};
 use subresources::Caller;
 
@@ -44,6 +44,15 @@ impl Server {
             .filter(|_| kind == VM.name && object.text(UUID).is_empty())
         {
             object.set(UUID, old.at(UUID).clone());
+        }
+
+        if let Some(old) = &old {
+            let template = if kind == VM.name {
+                "/spec/template"
+            } else {
+                ""
+            };
+            undo_respelling(&mut object, old, &format!("{template}/spec/domain"));
         }
 
         let mut warnings = Vec::new();
@@ -117,6 +126,25 @@ impl Server {
         }
         migration.set(MIGRATION_LABEL, manifest::label_value(&name));
         Ok(())
+    }
+}
+
+/// A Go client that changes only a label sends the rest back in its own spelling: `4Gi` for `4096Mi`,
+/// and `{}` for a struct that was left out. That must not count as a change of the VM.
+fn undo_respelling(object: &mut Object, old: &Object, domain: &str) {
+    for field in ["resources", "devices"].map(|name| format!("{domain}/{name}")) {
+        if !old.has(&field) && *object.at(&field) == json!({}) {
+            object.set(&field, Value::Null);
+        }
+    }
+    for group in ["memory", "resources/requests", "resources/limits"] {
+        let group = format!("{domain}/{group}");
+        for (name, was) in old.at(&group).as_object().into_iter().flatten() {
+            let field = format!("{group}/{}", name.replace('/', "~1"));
+            if thousandths(was).is_some_and(|was| thousandths(object.at(&field)) == Some(was)) {
+                object.set(&field, was.clone());
+            }
+        }
     }
 }
 

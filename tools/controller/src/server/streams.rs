@@ -30,6 +30,8 @@ use crate::object::{Fields, Key, Object};
 
 const SUBPROTOCOL: &str = "plain.kubevirt.io";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
+/// How long a slow client may take over the end of a stream.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(120);
 /// Load balancers drop a connection that is idle.
 const PING_INTERVAL: Duration = Duration::from_secs(15);
 /// It holds any datagram.
@@ -179,12 +181,14 @@ async fn relay(upgrade: OnUpgrade, mut backend: Backend) -> Result<()> {
     } else {
         CloseCode::Error
     };
-    Ok(to_client
-        .send(Message::Close(Some(CloseFrame {
-            code,
-            reason: "".into(),
-        })))
-        .await?)
+    drop(backend);
+    let reason = "".into();
+    to_client
+        .send(Message::Close(Some(CloseFrame { code, reason })))
+        .await?;
+    // If the client sent anything to a closed socket, Linux would discard what it has yet to get.
+    let answer = async { while let Some(Ok(_)) = from_client.next().await {} };
+    Ok(timeout(CLOSE_TIMEOUT, answer).await?)
 }
 
 impl Half<Box<dyn AsyncRead + Send + Unpin>> {

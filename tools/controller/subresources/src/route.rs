@@ -73,7 +73,7 @@ pub enum RouteError {
 }
 
 const ANY_PORT: Action = Action::PortForward(0, Protocol::Tcp);
-const SUBRESOURCES: [(Resource, &str, Method, Action); 19] = {
+const SUBRESOURCES: [(Resource, &str, Method, Action); 21] = {
     use Resource::{Instance, VirtualMachine};
     [
         (VirtualMachine, "start", Method::PUT, Action::Start),
@@ -88,6 +88,9 @@ const SUBRESOURCES: [(Resource, &str, Method, Action); 19] = {
             Action::RemoveVolume,
         ),
         (VirtualMachine, "portforward", Method::GET, ANY_PORT),
+        // Older releases of virtctl call these unless they are given `--persist`.
+        (Instance, "addvolume", Method::PUT, Action::AddVolume),
+        (Instance, "removevolume", Method::PUT, Action::RemoveVolume),
         (Instance, "pause", Method::PUT, Action::Pause),
         (Instance, "unpause", Method::PUT, Action::Unpause),
         (Instance, "softreboot", Method::PUT, Action::SoftReboot),
