@@ -38,3 +38,12 @@ pub enum Channel {
     /// A named port of the virtio console.
     Port(String),
 }
+
+/// For a test that expects no event.
+#[cfg(test)]
+pub(crate) struct IgnoreEvents;
+
+#[cfg(test)]
+impl EventSink for IgnoreEvents {
+    fn report(&self, _: MachineEvent) {}
+}

@@ -287,12 +287,7 @@ impl Device for Watchdog {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    struct Ignore;
-
-    impl EventSink for Ignore {
-        fn report(&self, _: MachineEvent) {}
-    }
+    use crate::event::IgnoreEvents;
 
     fn unlocked_write(watchdog: &Watchdog, offset: u64, value: u32) {
         for word in UNLOCK_SEQUENCE {
@@ -303,7 +298,7 @@ mod tests {
 
     #[test]
     fn only_unlocked_writes_set_the_time_and_a_locked_timer_cannot_be_stopped() {
-        let (watchdog, _thread) = Watchdog::new(None, Arc::new(Ignore), None);
+        let (watchdog, _thread) = Watchdog::new(None, Arc::new(IgnoreEvents), None);
         let remaining = || lock(&watchdog.chip).state.remaining;
         for preload in [FIRST_PRELOAD, SECOND_PRELOAD] {
             unlocked_write(&watchdog, preload, 500);

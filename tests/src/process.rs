@@ -63,6 +63,14 @@ impl Process {
             .unwrap();
     }
 
+    /// Gives a command to the bare-metal guest's shell, and returns its answer.
+    #[track_caller]
+    pub fn ask(&mut self, command: &str) -> String {
+        self.send(&format!("{command}\n"));
+        let name = command.split(':').next().unwrap();
+        self.stdout.line_after(&format!("{name}: "))
+    }
+
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }

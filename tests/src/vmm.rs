@@ -400,6 +400,16 @@ impl Vmm {
         *self = target;
     }
 
+    /// What KVM adds to the host's TSC for each vCPU. It needs debugfs.
+    pub fn tsc_offsets(&self) -> Vec<i64> {
+        let files = format!(
+            "/sys/kernel/debug/kvm/{}-*/vcpu*/tsc-offset",
+            self.process.id()
+        );
+        let offsets = shell(&format!("cat {files}"));
+        offsets.lines().map(|line| line.parse().unwrap()).collect()
+    }
+
     pub fn status(&self) -> ProcessStatus {
         ProcessStatus(self.pid)
     }

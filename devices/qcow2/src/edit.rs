@@ -97,6 +97,7 @@ impl Header {
         let len = l1_len(size, self.cluster_len()).max(old_len);
         let features = self.incompatible_features.get() & !incompatible::COMPRESSION_TYPE;
         if features != 0
+            || self.autoclear_features != 0
             || self.nb_snapshots != 0
             || len > old_len.next_multiple_of(self.cluster_len())
         {

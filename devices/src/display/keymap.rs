@@ -27,8 +27,8 @@ fn character_key(keysym: u32) -> Option<(Key, bool)> {
     })
 }
 
-/// The key of any other keysym. Caps Lock and Num Lock have none: the client applies them itself,
-/// and the guest would do so a second time.
+/// The key of any other keysym. Caps Lock, Num Lock and AltGr have none: the client applies them
+/// itself, and the guest would do so a second time.
 fn other_key(keysym: u32) -> Option<Key> {
     Some(Key(match keysym {
         0x0020 => 0x39,                                    // Space
@@ -55,17 +55,17 @@ fn other_key(keysym: u32) -> Option<Key> {
         0xffc9 => 0x58,                                    // F12
         0xffe1 => LEFT_SHIFT.0,
         0xffe2 => RIGHT_SHIFT.0,
-        0xffe3 => 0x1d,                   // Left Ctrl
-        0xffe4 => 0x9d,                   // Right Ctrl
-        0xffe7 | 0xffe9 => 0x38,          // Left Alt
-        0xffe8 | 0xffea | 0xfe03 => 0xb8, // Right Alt
-        0xffeb => 0xdb,                   // Left Super
-        0xffec => 0xdc,                   // Right Super
+        0xffe3 => 0x1d,          // Left Ctrl
+        0xffe4 => 0x9d,          // Right Ctrl
+        0xffe7 | 0xffe9 => 0x38, // Left Alt
+        0xffe8 | 0xffea => 0xb8, // Right Alt
+        0xffeb => 0xdb,          // Left Super
+        0xffec => 0xdc,          // Right Super
         _ => return None,
     }))
 }
 
-/// The keys that one client holds down. Its methods give presses and releases for the guest.
+/// The keys that are held down. Its methods give presses and releases for the guest.
 #[derive(Default)]
 pub(super) struct HeldKeys(BTreeSet<Key>);
 
@@ -134,6 +134,8 @@ mod tests {
             held.keysym('/'.into(), true),
             [(RIGHT_SHIFT, false), (slash, true), (RIGHT_SHIFT, true)]
         );
+        // AltGr, which it needs for the at sign, would be Alt to the guest.
+        assert_eq!(held.keysym(0xfe03, true), []);
         assert_eq!(held.release_all().count(), 2);
     }
 }

@@ -5,15 +5,10 @@ use std::fs;
 use tempfile::NamedTempFile;
 
 use super::*;
+use crate::event::IgnoreEvents;
 
 const VARIABLES: [u8; 8192] = [0x5a; 8192];
 const READ_ARRAY: u8 = 0xff;
-
-struct Ignore;
-
-impl EventSink for Ignore {
-    fn report(&self, _: MachineEvent) {}
-}
 
 fn open(path: &NamedTempFile) -> io::Result<(VariableFile, Vec<u8>)> {
     VariableFile::open("vars", path.reopen()?, &VARIABLES, false)
@@ -27,7 +22,7 @@ fn flash(path: &NamedTempFile) -> Flash {
         ram,
         addresses: 0..0x3000,
         set_visible: Box::new(|_| ()),
-        events: Arc::new(Ignore),
+        events: Arc::new(IgnoreEvents),
     };
     let flash = Flash::new(inputs, FlashState::new(0x2000)).unwrap();
     flash.keep_in(file);

@@ -39,6 +39,9 @@ const ACK: u8 = 0xfa;
 
 /// A guest that is busy for a moment loses no keys.
 const OUTPUT_LIMIT: usize = 256;
+/// A real keyboard leaves gaps between its bytes. Linux and SeaBIOS take a controller for broken if
+/// they find none in 16 reads, so the port looks empty for a moment after this many.
+const BYTES_BETWEEN_GAPS: u8 = 8;
 
 /// The saved state of an [`I8042`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -47,6 +50,8 @@ pub struct I8042State {
     /// The command that the next data byte belongs to.
     awaiting_data: Option<u8>,
     output: VecDeque<u8>,
+    #[serde(skip)]
+    reads_since_gap: u8,
 }
 
 impl Versioned for I8042State {}
@@ -64,6 +69,7 @@ impl I8042 {
             control: CONTROL_INTERRUPT,
             awaiting_data: None,
             output: VecDeque::new(),
+            reads_since_gap: 0,
         };
         Self {
             state: Mutex::new(saved.unwrap_or(fresh)),
@@ -84,6 +90,18 @@ impl I8042 {
         let mut state = lock(&self.state);
         let codes = key.scan_codes(is_down, state.control & CONTROL_TRANSLATE != 0);
         self.send(&mut state, &codes);
+    }
+
+    /// Reads until the port looks empty, as a driver does.
+    #[cfg(test)]
+    pub(crate) fn read_burst(&self) -> Vec<u8> {
+        let read = |offset| {
+            let mut byte = [0];
+            self.read(offset, &mut byte);
+            byte[0]
+        };
+        let next = || (read(COMMAND) & STATUS_OUTPUT_FULL != 0).then(|| read(DATA));
+        std::iter::from_fn(next).collect()
     }
 
     fn send(&self, state: &mut I8042State, bytes: &[u8]) {
@@ -117,7 +135,10 @@ impl I8042 {
 
     fn data(&self, state: &mut I8042State, byte: u8) {
         match (state.awaiting_data.take(), byte) {
-            (Some(WRITE_CONTROL), _) => state.control = byte,
+            (Some(WRITE_CONTROL), _) => {
+                state.control = byte;
+                self.interrupt_if_full(state);
+            }
             // A wrong echo tells the guest at once that there is no mouse port.
             (Some(LOOP_MOUSE), _) => state.output = [!byte].into(),
             (Some(_), _) => {}
@@ -134,6 +155,10 @@ impl I8042 {
 }
 
 impl Device for I8042 {
+    fn resume(&self) {
+        self.interrupt_if_full(&lock(&self.state));
+    }
+
     fn save(&self, id: &str, state: &mut State) -> io::Result<()> {
         state.put(id, &*lock(&self.state));
         Ok(())
@@ -146,9 +171,18 @@ impl BusDevice for I8042 {
         match (offset, data) {
             (DATA, [byte]) => {
                 *byte = state.output.pop_front().unwrap_or(0);
+                state.reads_since_gap = match state.output.is_empty() {
+                    true => 0,
+                    false => state.reads_since_gap.saturating_add(1),
+                };
                 self.interrupt_if_full(&state);
             }
             (COMMAND, [byte]) if state.output.is_empty() => *byte = STATUS_UNLOCKED,
+            (COMMAND, [byte]) if state.reads_since_gap >= BYTES_BETWEEN_GAPS => {
+                (*byte, state.reads_since_gap) = (STATUS_UNLOCKED, 0);
+                // The guest may have looked because of an interrupt, and now needs another.
+                self.interrupt_if_full(&state);
+            }
             (COMMAND, [byte]) => *byte = STATUS_UNLOCKED | STATUS_OUTPUT_FULL,
             _ => {}
         }
@@ -160,5 +194,44 @@ impl BusDevice for I8042 {
             (COMMAND, &[byte]) => self.command(&mut lock(&self.state), byte),
             _ => {}
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::event::IgnoreEvents;
+
+    fn controller() -> I8042 {
+        I8042::new(EventNotifier::new().unwrap(), Arc::new(IgnoreEvents), None)
+    }
+
+    #[test]
+    fn many_waiting_keys_come_with_gaps_and_none_is_lost() {
+        let (controller, mut bursts) = (controller(), Vec::new());
+        (0..50).for_each(|_| controller.set_key(Key(0x1e), true));
+        while controller.irq.clear() {
+            bursts.push(controller.read_burst());
+        }
+        assert!(bursts.iter().all(|burst| burst.len() < 16));
+        assert_eq!(bursts.concat(), [0x1c; 50]);
+    }
+
+    #[test]
+    fn a_waiting_key_interrupts_once_that_is_allowed_and_after_a_pause() {
+        let controller = controller();
+        let set_control = |byte| {
+            controller.write(COMMAND, &[WRITE_CONTROL]);
+            controller.write(DATA, &[byte]);
+        };
+        set_control(0);
+        controller.set_key(Key(0x73), true);
+        assert!(!controller.irq.clear());
+        set_control(CONTROL_INTERRUPT);
+        assert!(controller.irq.clear());
+        controller.resume();
+        assert!(controller.irq.clear());
+        // This is the key for the slash on a Brazilian keyboard.
+        assert_eq!(controller.read_burst(), [0x51]);
     }
 }

@@ -52,6 +52,8 @@ impl Pmem {
         let backend = PmemBackend {
             file,
             len,
+            is_read_only: config.read_only,
+            has_lost_writes: false,
             limiter: Limiter::new(config.rate_limiter),
         };
         Ok(Self {
@@ -87,7 +89,7 @@ impl VirtioDevice for Pmem {
     fn reset(&mut self) {}
 
     fn flush(&self) -> io::Result<()> {
-        self.worker.call(|backend, _| backend.file.sync_data())?
+        self.worker.call(|backend, _| backend.flush())?
     }
 
     fn save(&self, id: &str, state: &mut State) -> io::Result<()> {
@@ -105,7 +107,26 @@ impl VirtioDevice for Pmem {
 struct PmemBackend {
     file: File,
     len: usize,
+    is_read_only: bool,
+    /// Linux reports a failed write-back once, and the next flush would succeed without the data.
+    has_lost_writes: bool,
     limiter: Limiter,
+}
+
+impl PmemBackend {
+    fn flush(&mut self) -> io::Result<()> {
+        // Its file may be on a file system that cannot flush at all, such as squashfs.
+        if self.is_read_only {
+            return Ok(());
+        }
+        if self.has_lost_writes {
+            return Err(io::Error::other("an earlier flush of its file has failed"));
+        }
+        self.file.sync_data().inspect_err(|error| {
+            log::error!("cannot flush a pmem file: {error}");
+            self.has_lost_writes = true;
+        })
+    }
 }
 
 impl Backend for PmemBackend {
@@ -115,8 +136,7 @@ impl Backend for PmemBackend {
         while self.limiter.admits()
             && let Some(chain) = queues[0].pop()?
         {
-            let flushed =
-                chain.readable.read_value(0) == Some(FLUSH) && self.file.sync_data().is_ok();
+            let flushed = chain.readable.read_value(0) == Some(FLUSH) && self.flush().is_ok();
             self.limiter.charge(self.len);
             let result: i32 = if flushed { 0 } else { -1 };
             let written = chain.writable.write(0, &result.to_le_bytes());
@@ -128,4 +148,20 @@ impl Backend for PmemBackend {
     fn deadline(&self) -> Option<Instant> {
         self.limiter.deadline()
     }
+}
+
+#[test]
+fn a_failed_flush_is_remembered_and_a_read_only_file_needs_none() {
+    let cannot_flush = |is_read_only| PmemBackend {
+        file: File::open("/dev/null").unwrap(),
+        len: 0,
+        is_read_only,
+        has_lost_writes: false,
+        limiter: Limiter::new(None),
+    };
+    cannot_flush(true).flush().unwrap();
+    let mut backend = cannot_flush(false);
+    backend.flush().unwrap_err();
+    backend.file = tempfile::tempfile().unwrap();
+    backend.flush().unwrap_err();
 }

@@ -175,18 +175,15 @@ fn interfaces_and_pmem_come_and_go_and_no_interface_is_renamed() {
     }
 
     for text in ["first", "other"] {
-        vmm.write(text, &vec![0; 2 << 20]);
+        // The guest sees 2 MiB, and writes past the end of the file.
+        vmm.write(text, &vec![0; 1 << 20]);
         vmm.api
             .put("/pmem/p", json!({"id": "p", "path_on_host": text}));
         vmm.shell(&format!(
-            "until true 2>/dev/null </dev/pmem0; do sleep 0.05; done; printf {text} >/dev/pmem0; sync"
+            "until true 2>/dev/null </dev/pmem0; do sleep 0.05; done; printf {text} | dd of=/dev/pmem0 bs=1M seek=1 conv=fsync 2>/dev/null"
         ));
         unplug(&vmm, "/pmem/p");
-        assert!(
-            fs::read(vmm.path(text))
-                .unwrap()
-                .starts_with(text.as_bytes())
-        );
+        assert!(fs::read(vmm.path(text)).unwrap()[1 << 20..].starts_with(text.as_bytes()));
         assert!(!vmm.status().read("maps").contains(text));
     }
 }

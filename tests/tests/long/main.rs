@@ -10,7 +10,7 @@ mod upgrade;
 
 use std::path::PathBuf;
 
-use husk_tests::{Husk, Process};
+use husk_tests::Husk;
 
 /// `husk run` on the folder that [`with_root`] makes.
 const LINUX: &str = "run --kernel $FIXTURES/small-kernel/vmlinux --append quiet --rootfs root";
@@ -22,12 +22,6 @@ const SHELL: &str = "run --kernel $GUEST --append do=shell -m 32";
 fn released(name: &str) -> PathBuf {
     let folder = std::env::var_os("HUSK_RELEASED_DIR");
     PathBuf::from(folder.expect("`tools/dev long` runs this")).join(name)
-}
-
-fn ask(run: &mut Process, command: &str) -> String {
-    run.send(&format!("{command}\n"));
-    let name = command.split(':').next().unwrap();
-    run.stdout.line_after(&format!("{name}: "))
 }
 
 /// With a folder `root` that has BusyBox.

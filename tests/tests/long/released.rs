@@ -4,7 +4,7 @@ use std::fs;
 
 use husk_tests::*;
 
-use crate::{LINUX, SHELL, ask, released, with_root};
+use crate::{LINUX, SHELL, released, with_root};
 
 const OLD_HUSK: &str = "$HUSK_RELEASED_DIR/husk";
 const SUM: &str = "block-sum:0:0:2048";
@@ -38,20 +38,20 @@ fn its_snapshots_and_overlays_run_and_move() {
     husk.run("seq 300000 | head -c 1M >base.raw");
     let disk = "--disk base.raw,overlay=own.qcow2";
     let mut old = husk.spawn(&format!("{OLD_HUSK} {SHELL} {disk}"));
-    assert_eq!(ask(&mut old, "block-write:0:100:300:1"), "ok");
-    let sum = ask(&mut old, SUM);
+    assert_eq!(old.ask("block-write:0:100:300:1"), "ok");
+    let sum = old.ask(SUM);
     husk.run(&format!("{OLD_HUSK} snapshot --stop saved"));
 
     let mut again = husk.spawn(&format!("husk {SHELL} {disk}"));
-    assert_eq!(ask(&mut again, SUM), sum);
+    assert_eq!(again.ask(SUM), sum);
     let mut clone = husk.spawn("husk run --name clone --from-snapshot saved");
-    assert_eq!(ask(&mut clone, SUM), sum);
+    assert_eq!(clone.ask(SUM), sum);
     let mut moved =
         husk.spawn("husk run --name moved --from-snapshot saved --incoming unix:socket");
     husk.run("husk migrate clone unix:socket; husk snapshot --stop moved saved");
     moved.wait();
     let mut second = husk.spawn("husk run --from-snapshot saved");
-    assert_eq!(ask(&mut second, SUM), sum);
+    assert_eq!(second.ask(SUM), sum);
 }
 
 #[test]
@@ -60,17 +60,17 @@ fn its_state_files_and_config_files_load_on_both_transports() {
         let folder = scratch();
         let mut old = old_vmm_with_a_disk(transport, &folder);
         old.boot_guest("shell");
-        assert_eq!(ask(&mut old.process, "block-write:0:7:9:1"), "ok");
-        let sum = ask(&mut old.process, SUM);
+        assert_eq!(old.process.ask("block-write:0:7:9:1"), "ok");
+        let sum = old.process.ask(SUM);
         let config = folder.path().join("vm.json");
         fs::write(&config, old.api.get("/vm/config").to_string()).unwrap();
 
         let mut restored = restore_in_todays_vmm(old, &folder);
-        assert_eq!(ask(&mut restored.process, SUM), sum);
+        assert_eq!(restored.process.ask(SUM), sum);
         drop(restored);
         let flags = ["--config-file".as_ref(), config.as_os_str()];
         let mut booted = Launch::new(transport).args(flags).spawn();
-        assert_eq!(ask(&mut booted.process, SUM), sum);
+        assert_eq!(booted.process.ask(SUM), sum);
     }
 }
 
@@ -107,7 +107,7 @@ fn a_pod_that_it_rendered_gives_the_guest_the_same_machine_today() {
     let [old, new] = [OLD_HUSK, "husk"].map(|program| {
         let mut run = husk.spawn(&format!("{program} run instance.json --volumes v"));
         let commands = ["devices", "memory", "block-info:0", "block-info:1", SUM];
-        let seen = commands.map(|command| ask(&mut run, command));
+        let seen = commands.map(|command| run.ask(command));
         let socket = husk.path("run/web/api.sock");
         let uuid = Api { socket }.get("/machine-config")["uuid"].clone();
         husk.run(&format!("{program} stop --force"));
@@ -121,7 +121,7 @@ fn each_husk_controls_the_vms_of_the_other() {
     for (runner, client) in [(OLD_HUSK, "husk"), ("husk", OLD_HUSK)] {
         let husk = Husk::new();
         let mut run = husk.spawn(&format!("{runner} {SHELL}"));
-        ask(&mut run, "date");
+        run.ask("date");
         for (command, state) in [("pause", "paused"), ("resume", "running")] {
             let status = husk.json(&format!("{client} {command}; {client} status --json"));
             assert_eq!(status["state"], state);
@@ -151,7 +151,7 @@ fn each_husk_in_a_pod_starts_under_the_jailer_and_the_vmm_of_the_other() {
             "{0}-jailer --pod-socket pod.sock --exec-file {0}-vmm --uid 107 --gid 107",
             on_node.display()
         ));
-        assert_eq!(ask(&mut pod.process, "block-write:0:0:8:1"), "ok");
+        assert_eq!(pod.process.ask("block-write:0:0:8:1"), "ok");
         pod.process.send("pvpanic\n");
         assert_eq!(pod.process.exit_code(), 3);
     }

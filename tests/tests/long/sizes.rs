@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use husk_tests::*;
 
-use crate::{LINUX, SHELL, ask, with_root};
+use crate::{LINUX, SHELL, with_root};
 
 fn timed<T>(what: &str, work: impl FnOnce() -> T) -> T {
     let (began, result) = (Instant::now(), work());
@@ -21,7 +21,7 @@ fn live_a_life(flags: &str, size: &str, question: &str) -> u64 {
     let line = format!("husk {SHELL} {flags}");
     let (mut first, answer) = timed(&format!("{size}, start"), || {
         let mut run = husk.spawn(&format!("{line} --name first"));
-        let answer = ask(&mut run, question);
+        let answer = run.ask(question);
         (run, answer)
     });
     let memory = ProcessStatus(first.id()).vmm().kib("RssAnon");
@@ -31,7 +31,7 @@ fn live_a_life(flags: &str, size: &str, question: &str) -> u64 {
     });
     timed(&format!("{size}, clone"), || {
         let mut clone = husk.spawn("husk run --name clone --from-snapshot saved");
-        assert_eq!(ask(&mut clone, question), answer);
+        assert_eq!(clone.ask(question), answer);
     });
     let mut moved = husk.spawn(&format!("{line} --name moved --incoming unix:socket"));
     moved.stderr.expect("is waiting");
@@ -39,7 +39,7 @@ fn live_a_life(flags: &str, size: &str, question: &str) -> u64 {
         husk.run("husk migrate first unix:socket")
     });
     assert_eq!(first.exit_code(), 0);
-    assert_eq!(ask(&mut moved, question), answer);
+    assert_eq!(moved.ask(question), answer);
     memory
 }
 

@@ -5,7 +5,7 @@
 
 use husk_tests::*;
 
-use crate::clones::{SUM, ask};
+use crate::clones::SUM;
 
 const RUN: &str = "husk run --kernel $GUEST --append do=shell -m 16";
 const FORCE: &str = "husk detach --force --timeout 0";
@@ -27,7 +27,7 @@ fn a_clone_has_the_disks_that_were_attached_and_grown_and_not_those_that_were_de
     let mut run = husk.spawn(&format!(
         "{RUN} --append root=none --name vm --disk first.raw,write"
     ));
-    ask(&mut run, SUM);
+    run.ask(SUM);
     // The path is relative to a folder that `husk run` is not in.
     assert_eq!(
         husk.run("export HUSK_NAME=vm; cd sub; husk attach --disk base.raw"),
@@ -43,25 +43,25 @@ fn a_clone_has_the_disks_that_were_attached_and_grown_and_not_those_that_were_de
     // The detached image is no longer locked.
     husk.run("qemu-img resize -f raw first.raw 2M");
     reboot(&mut run);
-    assert_contains(&ask(&mut run, "block-info:0"), "disk1");
-    ask(&mut run, "block-write:0:5000:100:1");
+    assert_contains(&run.ask("block-info:0"), "disk1");
+    run.ask("block-write:0:5000:100:1");
     let whole = "block-sum:0:0:6144";
-    let sum = ask(&mut run, whole);
+    let sum = run.ask(whole);
     assert_eq!(husk.run("stat -c %s sub/base.raw"), "1048576");
 
     husk.run("husk snapshot --stop saved");
     assert_eq!(husk.run("ls saved | grep -c file-"), "1");
     let mut clone = husk.spawn("husk run --from-snapshot saved --name clone");
-    assert_eq!(ask(&mut clone, whole), sum);
+    assert_eq!(clone.ask(whole), sum);
     assert_eq!(ids(&husk, "clone", "disks"), ["disk1"]);
 
     // A clone can be changed and saved in turn.
     husk.run("husk resize --disk disk1=4M; husk attach --disk size=2M; husk snapshot --stop saved");
     let mut clone = husk.spawn("husk run --from-snapshot saved --name clone");
     // The new disk has the place of the first that was detached.
-    assert_contains(&ask(&mut clone, "block-info:0"), "sectors=4096 ");
-    assert_contains(&ask(&mut clone, "block-info:1"), "sectors=8192 ");
-    assert_eq!(ask(&mut clone, "block-sum:1:0:6144"), sum);
+    assert_contains(&clone.ask("block-info:0"), "sectors=4096 ");
+    assert_contains(&clone.ask("block-info:1"), "sectors=8192 ");
+    assert_eq!(clone.ask("block-sum:1:0:6144"), sum);
 }
 
 #[test]
@@ -69,7 +69,7 @@ fn attaching_and_detaching_leaves_no_descriptor_and_no_scratch_file_in_a_pod() {
     let husk = Husk::new();
     let pod = "env KUBERNETES_SERVICE_HOST=none.invalid";
     let mut run = husk.spawn(&format!("{pod} {RUN} --network none"));
-    ask(&mut run, "date");
+    run.ask("date");
     let open_files = format!(
         "ls -l /proc/{}/fd | grep -cF \"$WORK/scratch/\" || true",
         run.id()
@@ -93,7 +93,7 @@ fn a_change_that_cannot_be_made_names_its_cause_and_changes_nothing() {
     let husk = Husk::new();
     husk.run("truncate -s 2M disk.raw");
     let mut run = husk.spawn(&format!("{RUN} --append root=none --disk disk.raw,write"));
-    let sum = ask(&mut run, SUM);
+    let sum = run.ask(SUM);
     for (line, cause) in [
         ("attach --disk missing.raw", "missing.raw"),
         ("attach --disk disk.raw,write", "is using it"),
@@ -110,7 +110,7 @@ fn a_change_that_cannot_be_made_names_its_cause_and_changes_nothing() {
         husk.assert_exits(&format!("husk {line}"), 1, cause);
     }
     assert_eq!(ids(&husk, "disk", "disks"), ["disk0"]);
-    assert_eq!(ask(&mut run, SUM), sum);
+    assert_eq!(run.ask(SUM), sum);
     husk.assert_exits(&format!("{RUN} --cpus 2 --max-cpus 1"), 125, "--max-cpus");
     husk.assert_exits(&format!("{RUN} --max-memory 8"), 125, "--max-memory");
 }
@@ -119,7 +119,7 @@ fn a_change_that_cannot_be_made_names_its_cause_and_changes_nothing() {
 fn vcpus_and_devices_can_be_added_up_to_the_flags_that_made_room_for_them() {
     let husk = Husk::new();
     let mut run = husk.spawn(&format!("{RUN} --max-cpus 3 --max-devices 9"));
-    ask(&mut run, "date");
+    run.ask("date");
     husk.run("for disk in 1 2 3 4 5 6; do husk attach --disk size=1M; done");
     husk.assert_exits("husk attach --disk size=1M", 1, "--max-devices");
     husk.assert_exits("husk resize --cpus 4", 1, "at most 3 vCPUs");
@@ -139,7 +139,7 @@ fn vcpus_and_devices_can_be_added_up_to_the_flags_that_made_room_for_them() {
 fn a_guest_without_the_memory_driver_is_reported_and_the_limits_are_named() {
     let husk = Husk::new();
     let mut run = husk.spawn(&format!("{RUN} --max-memory 272"));
-    ask(&mut run, "date");
+    run.ask("date");
     husk.assert_exits(
         "husk resize -m 100 --timeout 100ms",
         1,
@@ -159,7 +159,7 @@ fn a_vm_with_a_file_that_husk_run_does_not_have_is_not_saved() {
 
     let husk = Husk::new();
     let mut run = husk.spawn(&format!("{RUN} --disk size=1M"));
-    ask(&mut run, SUM);
+    run.ask(SUM);
     let other = tempfile::tempfile().unwrap();
     other.set_len(1 << 20).unwrap();
     let api = Api {
@@ -175,7 +175,7 @@ fn a_vm_with_a_file_that_husk_run_does_not_have_is_not_saved() {
         1,
         "\"other\" was given to the VMM through its API",
     );
-    ask(&mut run, SUM);
+    run.ask(SUM);
 }
 
 #[test]
@@ -188,7 +188,7 @@ fn a_tap_can_take_the_place_of_another_and_a_clone_gets_it() {
             .contains("LOWER_UP")
     };
     let mut run = netns.enter(|| husk.spawn(&format!("{RUN} --network tap=old")));
-    ask(&mut run, "date");
+    run.ask("date");
     husk.assert_exits(
         "husk attach --network tap=absent",
         1,
@@ -203,7 +203,7 @@ fn a_tap_can_take_the_place_of_another_and_a_clone_gets_it() {
     husk.run("husk snapshot --stop saved");
     wait_until("the tap to be closed", || !has_carrier("new"));
     let mut clone = netns.enter(|| husk.spawn("husk run --from-snapshot saved"));
-    ask(&mut clone, "date");
+    clone.ask("date");
     let status = husk.json("husk status --json");
     assert_eq!(status["interfaces"], json!({"eth1": "new"}));
     assert!(has_carrier("new"));
@@ -216,11 +216,11 @@ fn a_vm_with_the_most_vcpus_and_devices_can_be_run_and_cloned() {
     let disks = " --disk size=1M".repeat(spec::limits::DEVICES - 3);
     let cpus = spec::limits::VCPUS;
     let mut run = husk.spawn(&format!("{RUN} --name vm --cpus {cpus}{disks}"));
-    ask(&mut run, "date");
+    run.ask("date");
     husk.assert_exits("husk attach --disk size=1M", 1, "at most 160");
     husk.run("husk snapshot --stop saved");
     let mut clone = husk.spawn("husk run --from-snapshot saved");
-    ask(&mut clone, "date");
+    clone.ask("date");
     let vcpus = wait_for("the start", || {
         husk.json("husk list --json")[0]["vcpus"].as_u64()
     });

@@ -4,7 +4,7 @@ use std::fs;
 
 use husk_tests::*;
 
-use crate::clones::{SUM, ask};
+use crate::clones::SUM;
 
 /// With the fixtures, and the guest and the base image that they name.
 fn with_its_files() -> Husk {
@@ -21,7 +21,7 @@ fn its_overlay_holds_the_same_data() {
     husk.run("zstd -d overlay.qcow2.zst");
     let disk = "--disk base.raw,overlay=overlay.qcow2";
     let mut run = husk.spawn(&format!("husk run --kernel guest --append do=shell {disk}"));
-    assert_eq!(ask(&mut run, SUM), "b84c254e57229c25");
+    assert_eq!(run.ask(SUM), "b84c254e57229c25");
 }
 
 #[test]
@@ -47,7 +47,7 @@ fn the_manifest_in_its_rendered_pod_gives_the_same_machine() {
     husk.run("mkdir -p v/.kernel v/data; cp guest v/.kernel; cp base.raw v/data/disk.img");
     let mut run = husk.spawn("husk run instance.json --volumes v");
     assert_eq!(
-        ["devices", "block-info:0", "block-info:1"].map(|it| ask(&mut run, it)),
+        ["devices", "block-info:0", "block-info:1"].map(|it| run.ask(it)),
         [
             "pci/Block pci/Block pci/Socket pci/Console",
             "sectors=2048 read-only=false serial=A",

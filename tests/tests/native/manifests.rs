@@ -2,7 +2,6 @@
 
 use husk_tests::*;
 
-use crate::clones::ask;
 use crate::run_disks::{INFO, guest, with_images};
 
 #[test]
@@ -136,7 +135,7 @@ fn a_manifests_vm_is_pinned_measured_and_told_of_fields() {
     let domain = json!({"cpu": {"cores": 1, "dedicatedCpuPlacement": true}});
     write_manifest(&husk, domain, json!({"bytes": 1 << 20}));
     let mut run = husk.spawn("husk run vm.json --volumes v");
-    assert_eq!(ask(&mut run, "block-write:0:0:8:7"), "ok");
+    assert_eq!(run.ask("block-write:0:0:8:7"), "ok");
 
     let vmm = crate::saving::vmm_of(&husk, "vm").0;
     let allowed = shell(&format!(
@@ -169,7 +168,7 @@ fn a_manifest_starts_paused_and_a_later_one_has_a_volume_to_attach() {
     let attach = "husk attach --volumes v --volume data --manifest";
     husk.assert_exits(&format!("{attach} vm.json"), 1, "no hotpluggable volume");
     assert_eq!(husk.run(&format!("{attach} - <later.json")), "volume-data");
-    assert_contains(&ask(&mut run, INFO), "sectors=2048 ");
+    assert_contains(&run.ask(INFO), "sectors=2048 ");
     husk.assert_exits(&format!("{attach} later.json"), 1, "volume-data already");
 }
 

@@ -8,7 +8,7 @@ use husk_tests::*;
 use rustix::process::Signal;
 
 use crate::churn::{await_full_check, await_rounds, rounds, run_churn};
-use crate::clones::{SUM, ask};
+use crate::clones::SUM;
 use crate::saving::{api_of, vmm_of};
 
 const SHELL: &str = "husk run --kernel $GUEST --append do=shell";
@@ -68,10 +68,10 @@ fn a_changed_vm_arrives_paused_as_it_was_and_can_be_saved_and_rebooted() {
     husk.run("mkdir a b; seq 300000 | head -c 1M >base.raw");
     let line = format!("{SHELL} -m 16G --max-memory 17G --max-cpus 2 --disk base.raw");
     let mut source = husk.spawn(&format!("{line},overlay=a/own.qcow2 --name source"));
-    ask(&mut source, "block-write:0:0:100:1");
+    source.ask("block-write:0:0:100:1");
     husk.run("husk attach --disk size=1M --id extra");
     api_of(&husk, "source").put("/mmds", json!({"role": "web"}));
-    let sum = ask(&mut source, SUM);
+    let sum = source.ask(SUM);
     husk.run("husk pause");
 
     let mut target = start_target(
@@ -96,36 +96,36 @@ fn a_changed_vm_arrives_paused_as_it_was_and_can_be_saved_and_rebooted() {
     assert_contains(&husk.run("husk metrics"), "husk_migration");
 
     husk.run("husk resume; husk snapshot saved");
-    assert_eq!(ask(&mut target, SUM), sum);
+    assert_eq!(target.ask(SUM), sum);
     // A guest without a vsock driver must not be waited for, or its stock agent is never tried.
     husk.assert_exits("husk probe --ping", 3, "no agent is running");
     husk.run("husk reboot --force");
     target.stdout.expect("guest: ready");
-    assert_eq!(ask(&mut target, SUM), sum);
+    assert_eq!(target.ask(SUM), sum);
     husk.run("husk stop --force; qemu-img check b/own.qcow2");
 
     // A clone moves too, with its snapshot's memory and its own overlays.
     let mut clone = husk.spawn("husk run --name clone --from-snapshot saved");
-    ask(&mut clone, "block-write:0:200:8:2");
-    let sum = ask(&mut clone, SUM);
+    clone.ask("block-write:0:200:8:2");
+    let sum = clone.ask(SUM);
     let mut target = start_target(&husk, "husk run --from-snapshot saved", "c");
     husk.run("husk migrate --name clone unix:c.sock");
-    assert_eq!(ask(&mut target, SUM), sum);
+    assert_eq!(target.ask(SUM), sum);
 }
 
 #[test]
 fn a_clone_moves_with_the_disks_that_it_has_beyond_its_snapshot() {
     let husk = Husk::new();
     let mut first = husk.spawn(&format!("{SHELL} -m 16 --disk size=1M"));
-    ask(&mut first, "date");
+    first.ask("date");
     husk.run("husk snapshot --stop saved; truncate -s 1M shared.raw");
     let line = "husk run --from-snapshot saved --disk shared.raw,write";
     let mut clone = husk.spawn(&format!("{line} --name clone"));
-    ask(&mut clone, "date");
+    clone.ask("date");
     husk.run("husk attach --disk size=1M --id extra");
-    let sums = |run: &mut Process| [0, 1, 2].map(|it| ask(run, &format!("block-sum:{it}:0:64")));
+    let sums = |run: &mut Process| [0, 1, 2].map(|it| run.ask(&format!("block-sum:{it}:0:64")));
     for disk in 0..3 {
-        ask(&mut clone, &format!("block-write:{disk}:0:64:{disk}"));
+        clone.ask(&format!("block-write:{disk}:0:64:{disk}"));
     }
     let written = sums(&mut clone);
     let mut target = start_target(&husk, &format!("{line} --disk size=1M"), "target");
@@ -213,7 +213,7 @@ fn a_target_that_the_guest_would_notice_is_refused_and_keeps_its_files() {
     let husk = Husk::new();
     husk.run("seq 300000 | head -c 1M >base; cp base own; cp base stale; seq 2 300000 | head -c 1M >other");
     let mut source = husk.spawn(&format!("{SHELL} --name source -m 32 -d base -d own,write"));
-    ask(&mut source, "block-write:1:1000:8:1");
+    source.ask("block-write:1:1000:8:1");
     for (flags, complaint) in [
         (
             "-m 64 -d base -d own,write",
@@ -233,7 +233,7 @@ fn a_target_that_the_guest_would_notice_is_refused_and_keeps_its_files() {
         husk.assert_exits("husk migrate --name source unix:target.sock", 1, complaint);
         assert_eq!(target.exit_code(), 1);
         assert_contains(&target.stderr.finish(), complaint);
-        assert_eq!(ask(&mut source, "block-write:1:1000:8:2"), "ok");
+        assert_eq!(source.ask("block-write:1:1000:8:2"), "ok");
     }
     husk.run("cmp base stale");
 
@@ -252,7 +252,7 @@ fn a_target_that_the_guest_would_notice_is_refused_and_keeps_its_files() {
 fn over_tcp_only_the_holder_of_the_key_is_heard() {
     let (husk, netns) = (Husk::new(), Netns::new());
     let mut source = husk.spawn(&format!("{SHELL} --name source"));
-    ask(&mut source, "date");
+    source.ask("date");
     netns.enter(|| {
         let mut target = husk.spawn(&format!("{SHELL} --name target --incoming 127.0.0.1:0"));
         let address = target.stderr.line_after("is waiting for its VM on ");
@@ -274,7 +274,7 @@ fn over_tcp_only_the_holder_of_the_key_is_heard() {
             "another key",
         );
         husk.run(&format!("echo {key} | {migrate} --migration-key -"));
-        ask(&mut target, "date");
+        target.ask("date");
         wait_until("the port to close", || {
             TcpStream::connect(&address).is_err()
         });
@@ -290,10 +290,10 @@ fn a_guest_keeps_the_processor_of_a_baseline_when_it_moves() {
         husk cpu-baseline this.json other.json >both.json"#);
     husk.assert_exits(&format!("{SHELL} --cpu-model v9"), 2, "x86-64-v2");
     let mut source = husk.spawn(&format!("{SHELL} --name source --cpu-model both.json"));
-    ask(&mut source, "date");
+    source.ask("date");
     let mut target = start_target(&husk, SHELL, "target");
     husk.run("husk migrate --name source unix:target.sock");
-    ask(&mut target, "date");
+    target.ask("date");
     let config = api_of(&husk, "target").get("/vm/config");
     assert_eq!(
         config["cpu-config"]["cpuid_modifiers"],

@@ -117,6 +117,16 @@ fn disks_grow_and_never_shrink() {
     husk.run("for image in over.qcow2 new.qcow2 base.img; do qemu-img check $image; done");
     husk.run("qemu-img compare base.img base.raw");
     refused(&husk, "base.raw,write,size=1G", "would lose data");
+    husk.run(
+        "qemu-img create -q -f qcow2 -b base.raw -F raw short.qcow2 1M
+         qemu-img bitmap --add new.qcow2 changes",
+    );
+    for disk in [
+        "base.raw,overlay=short.qcow2",
+        "new.qcow2,format=qcow2,write",
+    ] {
+        refused(&husk, &format!("{disk},size=4G"), "needs `qemu-img resize`");
+    }
 
     let mut holder = husk.spawn("husk run --kernel $GUEST --append do=shell --disk base.raw,write");
     holder.stdout.expect("guest: ready");

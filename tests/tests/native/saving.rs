@@ -9,7 +9,7 @@ use husk_tests::*;
 use rustix::process::Signal;
 
 use crate::churn::{await_full_check, await_rounds, rounds, run_churn};
-use crate::clones::{SUM, ask};
+use crate::clones::SUM;
 
 const RUN: &str = "husk run --kernel $GUEST --append do=shell";
 
@@ -37,7 +37,7 @@ fn counter(process: ProcessStatus, file: &str, name: &str) -> u64 {
 fn vm_with_a_large_disk(husk: &Husk) -> Process {
     husk.run("yes | head -c 256M >disk.raw");
     let mut run = husk.spawn(&format!("{RUN} -m 64 --name vm --disk disk.raw,write"));
-    ask(&mut run, SUM);
+    run.ask(SUM);
     run
 }
 
@@ -87,7 +87,7 @@ fn a_guest_runs_on_while_it_is_saved_and_its_clones_disks_fit_their_memory() {
 fn nobody_else_can_run_the_vm_while_its_disk_is_copied() {
     let husk = Husk::new();
     let mut run = vm_with_a_large_disk(&husk);
-    let sum = ask(&mut run, SUM);
+    let sum = run.ask(SUM);
     let mut snapshot = snapshot_stopped_in_the_disk_copy(&husk, "saved");
     run.send("block-write:0:500000:8:7\n");
     husk.assert_exits("husk pause", 1, "held for a snapshot");
@@ -104,8 +104,8 @@ fn nobody_else_can_run_the_vm_while_its_disk_is_copied() {
     run.stdout.expect("block-write: ");
     let late = "block-sum:0:500000:8";
     let mut clone = husk.spawn("husk run --from-snapshot saved");
-    assert_eq!(ask(&mut clone, SUM), sum);
-    assert_ne!(ask(&mut clone, late), ask(&mut run, late));
+    assert_eq!(clone.ask(SUM), sum);
+    assert_ne!(clone.ask(late), run.ask(late));
 }
 
 #[test]
@@ -132,7 +132,7 @@ fn a_snapshot_that_is_killed_or_interrupted_leaves_the_vm_running_and_no_file() 
         snapshot.signal(Signal::CONT);
         assert!(!snapshot.wait().success());
         assert_eq!(husk.run("ls -A out"), "");
-        ask(&mut run, SUM);
+        run.ask(SUM);
     }
     // A VM that was paused before stays so.
     husk.run("husk pause; husk snapshot out/saved");
@@ -143,7 +143,7 @@ fn a_snapshot_that_is_killed_or_interrupted_leaves_the_vm_running_and_no_file() 
 fn the_vmm_keeps_no_file_of_a_save_whether_it_succeeds_or_fails() {
     let husk = Husk::new();
     let mut run = husk.spawn(&format!("{RUN} -m 64 --disk size=1M"));
-    ask(&mut run, SUM);
+    run.ask(SUM);
     let vmm = vmm_of(&husk, "vm");
     let script = "mount -t tmpfs -o size=32M none small; used() { df --output=used small | tail -1; }
         husk snapshot small/saved; first=$(used)
@@ -169,14 +169,11 @@ fn forty_generations_of_clones_stay_small_and_keep_every_write() {
     let husk = Husk::new();
     husk.run("seq 300000 | head -c 1M >base.raw");
     let mut run = husk.spawn(&format!("{RUN} -m 16 --disk base.raw --disk size=1M"));
-    let sums = |run: &mut Process| [SUM, "block-sum:1:0:2048"].map(|sum| ask(run, sum));
+    let sums = |run: &mut Process| [SUM, "block-sum:1:0:2048"].map(|sum| run.ask(sum));
     for generation in 0..40 {
         for disk in 0..2 {
             let sector = generation * 50;
-            ask(
-                &mut run,
-                &format!("block-write:{disk}:{sector}:60:{generation}"),
-            );
+            run.ask(&format!("block-write:{disk}:{sector}:60:{generation}"));
         }
         let saved = sums(&mut run);
         husk.run("husk snapshot --stop saved");
@@ -195,8 +192,8 @@ fn forty_generations_of_clones_stay_small_and_keep_every_write() {
 fn a_save_touches_only_the_pages_in_use_also_in_a_clone_on_a_full_tmpfs() {
     let husk = Husk::new();
     let mut run = husk.spawn(&format!("{RUN} -m 8G --name first --disk size=1M"));
-    ask(&mut run, "block-write:0:0:64:1");
-    let sum = ask(&mut run, SUM);
+    run.ask("block-write:0:0:64:1");
+    let sum = run.ask(SUM);
     let assert_small = |name: &str| {
         let vmm = vmm_of(&husk, name);
         // Reading all of 8 GiB would take 16 MiB of page tables, even if every page were zero.
@@ -210,15 +207,12 @@ fn a_save_touches_only_the_pages_in_use_also_in_a_clone_on_a_full_tmpfs() {
         cat /dev/zero >small/filler || true; exec husk run --name clone --from-snapshot small/saved";
     husk.run("mkdir small");
     let mut clone = husk.spawn(&format!("unshare --mount sh -ec '{script}'"));
-    assert_eq!(ask(&mut clone, SUM), sum);
-    ask(&mut clone, "block-write:0:100:64:2");
-    let sum = ask(&mut clone, SUM);
+    assert_eq!(clone.ask(SUM), sum);
+    clone.ask("block-write:0:100:64:2");
+    let sum = clone.ask(SUM);
     husk.run("husk snapshot --name clone second");
     assert_small("clone");
-    assert_eq!(
-        ask(&mut husk.spawn("husk run --from-snapshot second"), SUM),
-        sum
-    );
+    assert_eq!(husk.spawn("husk run --from-snapshot second").ask(SUM), sum);
 }
 
 #[test]
@@ -341,7 +335,7 @@ fn a_vm_is_healthy_all_through_its_resets() {
 fn a_liveness_probe_passes_only_while_the_vm_is_paused() {
     let husk = Husk::new();
     let mut run = husk.spawn(&format!("{RUN} -m 16"));
-    ask(&mut run, "date");
+    run.ask("date");
     husk.assert_exits(
         "husk probe --pass-if-paused --ping",
         3,

@@ -1,6 +1,7 @@
 //! Intel's side of KVM. These run under `tools/dev intel`, where only busybox is installed.
 
 use std::fs::{self, File};
+use std::path::Path;
 
 use husk_tests::*;
 
@@ -120,4 +121,45 @@ fn linux_keeps_xsave_under_a_static_template_and_after_a_restore() {
     clone.api.put("/snapshot/load", snapshot);
     clone.api.patch("/vm", json!({"state": "Resumed"}));
     assert_flags(&mut clone);
+}
+
+/// Makes a state file look as if it came from a host whose TSC is a quarter slower.
+fn lower_tsc_frequency(file: &Path) {
+    // In CBOR: the field's name, and the start of a number of 32 bits.
+    const FIELD: &[u8] = b"tsc_khz\x1a";
+    let mut bytes = fs::read(file).unwrap();
+    let places = Vec::from_iter((0..bytes.len()).filter(|at| bytes[*at..].starts_with(FIELD)));
+    assert!(!places.is_empty());
+    for at in places {
+        let khz = bytes[at + FIELD.len()..].first_chunk_mut().unwrap();
+        *khz = (u32::from_be_bytes(*khz) / 4 * 3).to_be_bytes();
+    }
+    let checksum = crc32fast::hash(&bytes[24..]);
+    bytes[20..24].copy_from_slice(&checksum.to_le_bytes());
+    fs::write(file, bytes).unwrap();
+}
+
+#[test]
+fn a_vcpu_that_is_added_after_a_move_to_another_tsc_frequency_joins_the_others() {
+    assert_in_the_intel_host();
+    let vmm = Vmm::spawn();
+    let kernel = format!("/boot/vmlinuz-{}", shell("uname -r"));
+    vmm.api.patch(
+        "/machine-config",
+        json!({"vcpu_count": 2, "max_vcpu_count": 3}),
+    );
+    vmm.api
+        .put("/boot-source", json!({"kernel_image_path": kernel}));
+    vmm.api
+        .put("/actions", json!({"action_type": "InstanceStart"}));
+    vmm.api.patch("/vm", json!({"state": "Paused"}));
+    let snapshot = json!({"snapshot_path": vmm.path("state"), "mem_file_path": vmm.path("memory")});
+    vmm.api.put("/snapshot/create", snapshot.clone());
+    lower_tsc_frequency(&vmm.path("state"));
+
+    let moved = Vmm::spawn();
+    moved.api.put("/snapshot/load", snapshot);
+    moved.api.patch("/machine-config", json!({"vcpu_count": 3}));
+    let offsets = moved.tsc_offsets();
+    assert_eq!(offsets, [offsets[0]; 3]);
 }

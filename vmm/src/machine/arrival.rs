@@ -42,17 +42,16 @@ impl Arrival {
         let layout = take_layout(&mut outline, config)?;
         let has_pmu = outline.take::<KvmState>(VM)?.has_pmu;
         let sample = outline.take::<VcpuState>(&vcpu_id(0))?.without_memory();
-        let (mut cpus, trial) = (Cpus::new(kvm, config)?, create_vm(kvm)?);
-        arch::set_up_vm(&trial, has_pmu)?;
-        let vcpu = cpus.restore(cpus.create_blank(&trial, 0)?, 0, sample, Duration::ZERO)?;
-
+        let mut cpus = Cpus::new(kvm, config)?;
         let memory = map_memory(create_vm(kvm)?, config, &layout, None)?;
         arch::set_up_vm(&memory.vm, has_pmu)?;
-        let create = |index| cpus.create_blank(&memory.vm, index);
+        let blank_vcpus = cpus.create_blanks(&memory.vm, config.machine.vcpu_count, &sample)?;
+
+        let trial = create_vm(kvm)?;
+        arch::set_up_vm(&trial, has_pmu)?;
+        let vcpu = cpus.restore(cpus.create_blank(&trial, 0)?, 0, sample, Duration::ZERO)?;
         Ok(Self {
-            blank_vcpus: (0..config.machine.vcpu_count)
-                .map(create)
-                .collect::<Result<_>>()?,
+            blank_vcpus,
             memory,
             _trial: (trial, vcpu),
         })

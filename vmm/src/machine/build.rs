@@ -1,5 +1,6 @@
 //! The one way to a machine, for boot, reboot, restore and migration.
 
+use std::io;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -16,7 +17,7 @@ use spec::{PciLayout, VmConfig};
 
 use super::uefi::UefiFiles;
 use super::{LAYOUT, Machine, TOPOLOGY, VM, vcpu_id};
-use crate::arch::{self, Board, BoardInputs, Boot, Cpus, KvmState, Layout, Tsc};
+use crate::arch::{self, Board, BoardInputs, Boot, Cpus, KvmState, Layout, Tsc, VcpuState};
 use crate::device_manager::{DeviceConfig, DeviceManager, DeviceResources, net_id};
 use crate::error::{Context, Result, ensure};
 use crate::host::{Access, HostResources};
@@ -246,15 +247,25 @@ impl Machine {
         let age = (vm_state.as_ref().filter(|_| plan.advance_clock))
             .map_or(Duration::ZERO, KvmState::age);
         let time_skipped = || plan.migrated_at.map_or(age, |time| time.elapsed());
-        let mut blanks = plan.blank_vcpus.into_iter();
-        let create = |index| match restored(saved, &vcpu_id(index))? {
-            Some(state) => {
-                let blank = (blanks.next()).map_or_else(|| cpus.create_blank(&vm, index), Ok)?;
-                cpus.restore(blank, index, state, time_skipped())
+        let fds: Result<Vec<VcpuFd>> = match saved {
+            None => indices.map(|index| cpus.create(&vm, index)).collect(),
+            Some(saved) => {
+                let take = |index| saved.take::<VcpuState>(&vcpu_id(index));
+                let states = indices.clone().map(take).collect::<io::Result<Vec<_>>>()?;
+                let blanks = match is_incoming {
+                    true => plan.blank_vcpus,
+                    false => cpus.create_blanks(&vm, indices.end, &states[0])?,
+                };
+                ensure!(
+                    blanks.len() == states.len(),
+                    "the source has changed the number of vCPUs"
+                );
+                let restore =
+                    |((index, blank), state)| cpus.restore(blank, index, state, time_skipped());
+                indices.zip(blanks).zip(states).map(restore).collect()
             }
-            None => cpus.create(&vm, index),
         };
-        let fds = indices.map(create).collect::<Result<Vec<VcpuFd>>>()?;
+        let fds = fds?;
         if let Some(state) = vm_state {
             state.restore(&vm, &Tsc::read(&fds[0])?, time_skipped())?;
         }

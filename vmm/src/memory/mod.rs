@@ -201,9 +201,18 @@ impl Memory {
         mut file: &File,
         read_only: bool,
     ) -> Result<MappedFile> {
-        let file_len = file.seek(SeekFrom::End(0))? as usize;
+        let mut file_len = file.seek(SeekFrom::End(0))? as usize;
         ensure!(file_len != 0, "its file is empty");
         let len = file_len.next_multiple_of(HUGE_PAGE);
+        // The guest uses the padding like the rest, so that must be in the file too.
+        if !read_only && file_len < len {
+            match file.set_len(len as u64) {
+                Ok(()) => file_len = len,
+                Err(error) => log::warn!(
+                    "a pmem file cannot grow to {len} bytes, so writes past its end are lost: {error}"
+                ),
+            }
+        }
         let (protection, flags) = match read_only {
             true => (libc::PROT_READ, KVM_MEM_READONLY),
             false => (libc::PROT_READ | libc::PROT_WRITE, 0),

@@ -16,6 +16,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 
+use super::keymap::HeldKeys;
 use super::{BochsDisplay, Frame};
 use crate::irq::EventNotifier;
 use crate::legacy::I8042;
@@ -44,7 +45,8 @@ pub struct InputDevices {
 #[derive(Default)]
 pub struct VncServer {
     display: Mutex<Option<Arc<BochsDisplay>>>,
-    input: Mutex<Option<InputDevices>>,
+    /// With the keys that are down for the guest.
+    input: Mutex<Option<(InputDevices, HeldKeys)>>,
 }
 
 impl VncServer {
@@ -89,7 +91,13 @@ impl VncServer {
 
     /// Without devices, as while the VM is paused, what clients type is dropped.
     pub fn connect_input(&self, devices: Option<InputDevices>) {
-        *lock(&self.input) = devices;
+        let connected = devices.map(|devices| (devices, HeldKeys::default()));
+        // The release of a key that is down now would be dropped too, or go to another host.
+        if let Some((devices, held)) = std::mem::replace(&mut *lock(&self.input), connected) {
+            for (key, is_down) in held.release_all() {
+                devices.keyboard.set_key(key, is_down);
+            }
+        }
     }
 
     fn frame(&self) -> Frame {
@@ -209,7 +217,7 @@ impl ServerLoop {
     }
 
     fn deliver_input(&mut self) {
-        let Some(devices) = &*lock(&self.server.input) else {
+        let Some((devices, held)) = &mut *lock(&self.server.input) else {
             return self.inputs.clear();
         };
         while Instant::now() >= self.next_input
@@ -219,6 +227,7 @@ impl ServerLoop {
             self.refresh = SHORTEST_REFRESH;
             match (input, &devices.pointer) {
                 (Input::Key(key, is_down), _) => {
+                    held.key(key, is_down);
                     devices.keyboard.set_key(key, is_down);
                     self.next_input = Instant::now() + KEY_INTERVAL;
                 }
@@ -246,4 +255,28 @@ impl ServerLoop {
             }
         }
     }
+}
+
+#[test]
+fn a_key_that_is_down_at_a_pause_is_let_go() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("vnc");
+    let (server, thread) = VncServer::new(UnixListener::bind(&path).unwrap()).unwrap();
+    std::thread::spawn(move || (thread.body)(&|| ()));
+    let (irq, events) = (EventNotifier::new().unwrap(), crate::event::IgnoreEvents);
+    let keyboard = Arc::new(I8042::new(irq.clone(), Arc::new(events), None));
+    server.connect_input(Some(InputDevices {
+        keyboard: keyboard.clone(),
+        pointer: None,
+    }));
+
+    let mut client = UnixStream::connect(path).unwrap();
+    let (handshake, press_ctrl) = (b"RFB 003.008\n\x01\x01", [4, 1, 0, 0, 0, 0, 0xff, 0xe3]);
+    client
+        .write_all(&[&handshake[..], &press_ctrl].concat())
+        .unwrap();
+    let deadline = Timespec::try_from(Duration::from_secs(60)).unwrap();
+    rustix::event::poll(&mut [PollFd::new(&irq, PollFlags::IN)], Some(&deadline)).unwrap();
+    server.connect_input(None);
+    assert_eq!(keyboard.read_burst(), [0x14, 0xf0, 0x14]);
 }

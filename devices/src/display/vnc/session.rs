@@ -136,7 +136,8 @@ impl VncSession {
     fn act_on(&mut self, message: Message, inputs: &mut Vec<Input>) {
         match message {
             Message::SetPixelFormat(format) => {
-                if format.has_palette && !self.format.has_palette {
+                // A client forgets its palette whenever it sends this.
+                if format.has_palette {
                     self.unsent.extend([SET_PALETTE, 0]);
                     self.send_shorts([0, 256].into_iter().chain(PixelFormat::palette()));
                 }

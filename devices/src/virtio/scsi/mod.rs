@@ -144,7 +144,8 @@ impl VirtioDevice for Scsi {
         // Beside a request's two headers.
         let segments = u32::from(QUEUE_SIZE) - 2;
         let commands_per_unit = u32::from(QUEUE_SIZE);
-        let (last_channel_and_target, last_unit) = (0, 0);
+        // There is one of each, but Windows's driver takes these for counts, and would find no drive.
+        let (last_channel_and_target, last_unit) = (1 << 16, 1);
         let fields = [
             request_queues,
             segments,

@@ -126,9 +126,10 @@ impl Disk {
         let base = &layers[0];
         let overlay = match self.writes() {
             WriteMode::ReadOnly => None,
-            WriteMode::Write | WriteMode::Create => {
-                size.map(|size| base.grow(size)).transpose().map(|_| None)?
-            }
+            WriteMode::Write | WriteMode::Create => size
+                .map(|size| base.grow(size, layers.get(1)))
+                .transpose()
+                .map(|_| None)?,
             WriteMode::Ephemeral => {
                 let file = fds.scratch_file()?;
                 base.create_overlay(&top.path, &file, size)?;
@@ -199,7 +200,8 @@ fn open_persistent_overlay(
             base.name
         );
     }
-    size.map(|size| overlay.grow(size)).transpose()?;
+    size.map(|size| overlay.grow(size, Some(base)))
+        .transpose()?;
     Ok(overlay)
 }
 
@@ -284,9 +286,17 @@ impl Layer {
         Ok(qcow2::create(overlay, size, Some((&path, self.format)))?)
     }
 
-    fn grow(&self, size: u64) -> Result<()> {
+    fn grow(&self, size: u64, backing: Option<&Self>) -> Result<()> {
         if self.checked_size(Some(size))? == self.size()? {
             return Ok(());
+        }
+        // The new part must read as zeroes, and would show the rest of the backing file instead.
+        if let Some(backing) = backing {
+            ensure!(
+                backing.size()? <= self.size()?,
+                "{} is smaller than its backing file, so it needs `qemu-img resize` to grow",
+                self.name
+            );
         }
         // A lock on the whole file conflicts with the byte locks of any VMM, and of qemu-img.
         if let Err(Errno::AGAIN | Errno::ACCESS) =

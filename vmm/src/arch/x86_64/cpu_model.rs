@@ -65,6 +65,9 @@ const USUAL: &[Features] = &[
     (0x8000_0001, 0, Edx, &[11, 20, 26, 27, 29]),
 ];
 
+/// Most servers have at least these. A guest may put devices at the top of what it can address.
+const ADDRESS_BITS: u8 = 46;
+
 fn bits_of(lists: &[&[Features]], word: (u32, u32, CpuidRegister)) -> u32 {
     let features = lists.iter().copied().flatten();
     let bits = features
@@ -91,6 +94,7 @@ pub fn apply(leaves: &mut [Leaf], name: &str) -> Result<()> {
             *cpuid::register(leaf, which) &= needed | bits_of(&[USUAL], word);
         }
     }
+    cpuid::limit_physical_address_bits(leaves, ADDRESS_BITS);
     Ok(())
 }
 
@@ -167,5 +171,6 @@ mod tests {
         apply(&mut old, "x86-64-v3").unwrap();
         cpuid::check_compatible(&new, &old).unwrap();
         assert_eq!(cpuid::word(&new, 7, 0, Ebx), 0b1_1010_1001);
+        assert_eq!(cpuid::physical_address_bits(&new), 46);
     }
 }

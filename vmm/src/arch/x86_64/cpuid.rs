@@ -94,6 +94,13 @@ pub fn physical_address_bits(leaves: &[Leaf]) -> u32 {
     }
 }
 
+pub fn limit_physical_address_bits(leaves: &mut [Leaf], most: u8) {
+    if let Some(leaf) = leaves.iter_mut().find(|leaf| leaf.function == 0x8000_0008) {
+        let [physical, linear, reachable, rest] = leaf.eax.to_le_bytes();
+        leaf.eax = u32::from_le_bytes([physical.min(most), linear, reachable.min(most), rest]);
+    }
+}
+
 pub fn host_has_amd_v() -> bool {
     __cpuid(0x8000_0001).ecx >> 2 & 1 != 0
 }

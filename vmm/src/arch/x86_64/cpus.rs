@@ -16,6 +16,7 @@ use crate::error::{Context, ErrorKind, Result, ensure};
 
 const FAST_STRINGS: u64 = 1;
 const MTRRS_ON_WRITE_BACK: u64 = 1 << 11 | 6;
+const NO_TSC_FREQUENCY: &str = "this host cannot give the guest its TSC frequency";
 
 /// The saved state of one vCPU. KVM's structures are saved as their bytes, which never change.
 #[derive(Serialize, Deserialize)]
@@ -44,6 +45,12 @@ impl VcpuState {
 
     fn msr(&self, index: u32) -> Option<u64> {
         self.msrs.iter().find(|msr| msr.0 == index).map(|msr| msr.1)
+    }
+
+    /// KVM itself treats a difference of 250 ppm as none.
+    fn has_other_tsc_frequency(&self, blank: &VcpuFd) -> Result<bool> {
+        let khz = blank.get_tsc_khz().context("KVM_GET_TSC_KHZ")?;
+        Ok(khz.abs_diff(self.tsc_khz) > self.tsc_khz / 4000)
     }
 
     fn read(vcpu: &VcpuFd, cpuid: Vec<kvm_cpuid_entry2>, msrs: &[u32]) -> Result<Self> {
@@ -134,8 +141,8 @@ pub struct Cpus {
     template: CpuConfig,
     /// What all vCPUs have in common. After a restore, it is what the guest has seen before.
     pub(super) cpuid: Vec<kvm_cpuid_entry2>,
-    /// A restored guest's TSC frequency, if it is not this host's.
-    tsc_khz: Option<u32>,
+    /// Whether the restored vCPUs have another TSC frequency than a new one would get.
+    has_foreign_tsc: bool,
 }
 
 impl Cpus {
@@ -161,7 +168,7 @@ impl Cpus {
             topology: CpuTopology::new(&config.machine)?,
             template,
             cpuid,
-            tsc_khz: None,
+            has_foreign_tsc: false,
         })
     }
 
@@ -190,12 +197,12 @@ impl Cpus {
 
     /// Makes a vCPU that joins those of a running guest.
     pub fn create_for_hotplug(&self, vm: &VmFd, index: u8) -> Result<VcpuFd> {
+        // KVM would start its TSC from zero, and the guest's time would jump between vCPUs.
+        ensure!(
+            !self.has_foreign_tsc,
+            Unsupported: "the guest comes from a host with another TSC frequency, so adding a vCPU needs TSC scaling and Linux 5.19"
+        );
         let vcpu = self.create(vm, index)?;
-        if let Some(khz) = self.tsc_khz {
-            set_tsc_frequency(&vcpu, khz)?;
-            // KVM takes a zero as a request to join the other vCPUs' TSC.
-            msr::write(&vcpu, &[(msr::TSC, 0)])?;
-        }
         // KVM delivers interrupts by a map of APIC ids, which it makes again only when an APIC
         // changes. Until then, the guest's signal to start would not find the new vCPU.
         let lapic = vcpu.get_lapic().context("KVM_GET_LAPIC")?;
@@ -214,10 +221,15 @@ impl Cpus {
         cpuid::check_compatible(&state.cpuid, &self.leaves(index))?;
         set_cpuid(&vcpu, &state.cpuid)?;
         self.check_arch_capabilities(&vcpu, &state)?;
-        // KVM itself treats a difference of 250 ppm as none.
-        let host_khz = vcpu.get_tsc_khz().context("KVM_GET_TSC_KHZ")?;
-        if host_khz.abs_diff(state.tsc_khz) > state.tsc_khz / 4000 {
-            set_tsc_frequency(&vcpu, *self.tsc_khz.insert(state.tsc_khz))?;
+        if state.has_other_tsc_frequency(&vcpu)? {
+            (vcpu.set_tsc_khz(state.tsc_khz))
+                .context_as(ErrorKind::Unsupported, NO_TSC_FREQUENCY)?;
+            self.has_foreign_tsc = true;
+        }
+        // KVM takes a TSC within a second of the last one written as meant to be the same. That
+        // keeps the vCPUs in step, but before Linux 6.7 it puts a young guest's back to zero.
+        if let (0, Some(tsc)) = (index, state.msr(msr::TSC)) {
+            msr::write(&vcpu, &[(msr::TSC, tsc.wrapping_add(1 << 60))])?;
         }
         state.write(&vcpu, time_skipped)?;
         self.cpuid = state.cpuid;
@@ -250,7 +262,31 @@ impl Cpus {
         )
     }
 
-    /// Makes a vCPU for [`Self::restore`] to fill.
+    /// Makes all vCPUs of a guest that has one like `sample`, for [`Self::restore`] to fill.
+    ///
+    /// They come first, because KVM forgets the last TSC written whenever it creates a vCPU. It would
+    /// then give each vCPU an offset of its own, and the guest's time would differ between them.
+    pub fn create_blanks(&self, vm: &VmFd, count: u8, sample: &VcpuState) -> Result<Vec<VcpuFd>> {
+        let has = |capability: u32| vm.check_extension_raw(capability.into()) > 0;
+        if has(KVM_CAP_VM_TSC_CONTROL) {
+            sys::set_default_tsc_khz(vm, sample.tsc_khz)
+                .context_as(ErrorKind::Unsupported, NO_TSC_FREQUENCY)?;
+        }
+        let create = |index| self.create_blank(vm, index);
+        let blanks = (0..count).map(create).collect::<Result<Vec<_>>>()?;
+        if !has(KVM_CAP_TSC_CONTROL) && sample.has_other_tsc_frequency(&blanks[0])? {
+            log::warn!("this host cannot scale the TSC, so the guest's clock may run unevenly");
+        }
+        let (seen, here) = (&sample.cpuid, &self.cpuid);
+        if cpuid::physical_address_bits(seen) > cpuid::physical_address_bits(here) {
+            log::warn!(
+                "this host has fewer address bits than the guest has seen, so a device that the guest has put above them will fail"
+            );
+        }
+        Ok(blanks)
+    }
+
+    /// Makes a vCPU that has no state yet.
     pub fn create_blank(&self, vm: &VmFd, index: u8) -> Result<VcpuFd> {
         let id = self.topology.apic_id(index.into());
         vm.create_vcpu(id.into())
@@ -282,11 +318,4 @@ fn set_cpuid(vcpu: &VcpuFd, leaves: &[kvm_cpuid_entry2]) -> Result<()> {
     let leaves = CpuId::from_entries(leaves).context("there are too many CPUID leaves")?;
     vcpu.set_cpuid2(&leaves)
         .context("KVM refuses the guest's CPUID")
-}
-
-fn set_tsc_frequency(vcpu: &VcpuFd, khz: u32) -> Result<()> {
-    vcpu.set_tsc_khz(khz).context_as(
-        ErrorKind::Unsupported,
-        "this host cannot give the guest its TSC frequency",
-    )
 }

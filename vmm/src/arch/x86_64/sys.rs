@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use kvm_bindings::{kvm_reinject_control, kvm_xsave};
 use kvm_ioctls::{VcpuFd, VmFd};
 use libc::{c_int, c_void, siginfo_t};
-use vmm_sys_util::ioctl::ioctl_with_ref;
+use vmm_sys_util::ioctl::{ioctl_with_ref, ioctl_with_val};
 use vmm_sys_util::signal::register_signal_handler;
 
 pub fn set_xsave(vcpu: &VcpuFd, state: &kvm_xsave) -> Result<(), kvm_ioctls::Error> {
@@ -19,6 +19,16 @@ pub fn disable_pit_reinjection(vm: &VmFd) -> io::Result<()> {
     const KVM_REINJECT_CONTROL: u64 = 0xae71;
     // SAFETY: The kernel reads one `kvm_reinject_control`.
     match unsafe { ioctl_with_ref(vm, KVM_REINJECT_CONTROL, &kvm_reinject_control::default()) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+/// Sets the TSC frequency with which the VM's vCPUs are created.
+pub fn set_default_tsc_khz(vm: &VmFd, khz: u32) -> io::Result<()> {
+    const KVM_SET_TSC_KHZ: u64 = 0xaea2;
+    // SAFETY: The argument is a number, and no pointer.
+    match unsafe { ioctl_with_val(vm, KVM_SET_TSC_KHZ, khz.into()) } {
         0 => Ok(()),
         _ => Err(io::Error::last_os_error()),
     }
