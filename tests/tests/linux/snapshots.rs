@@ -157,22 +157,3 @@ fn clock_realtime_moves_the_tsc_on_by_the_time_since_the_snapshot() {
     restored.api.put("/snapshot/load", request);
     assert!(uptime(&mut restored) >= before + 10);
 }
-
-/// Otherwise the guest's time differs from one vCPU to the next.
-#[test]
-fn restored_vcpus_share_one_tsc_offset() {
-    let mut vmm = Vmm::spawn();
-    vmm.api.patch("/machine-config", json!({"vcpu_count": 4}));
-    vmm.boot_guest("shell");
-    vmm.process.stdout.expect("guest: ready");
-    // KVM takes any TSC of a guest's first second for the same.
-    std::thread::sleep(Duration::from_secs(2));
-    let request = json!({"snapshot_path": vmm.path("state"), "mem_file_path": vmm.path("memory")});
-    vmm.api.patch("/vm", json!({"state": "Paused"}));
-    vmm.api.put("/snapshot/create", request.clone());
-
-    let restored = Vmm::spawn();
-    restored.api.put("/snapshot/load", request);
-    let offsets = restored.tsc_offsets();
-    assert_eq!(offsets, [offsets[0]; 4]);
-}

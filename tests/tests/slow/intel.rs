@@ -139,8 +139,9 @@ fn lower_tsc_frequency(file: &Path) {
     fs::write(file, bytes).unwrap();
 }
 
+/// KVM keeps vCPUs in step only on a host whose own TSC is stable, as this one's always is.
 #[test]
-fn a_vcpu_that_is_added_after_a_move_to_another_tsc_frequency_joins_the_others() {
+fn restored_and_added_vcpus_share_one_tsc_even_at_another_frequency() {
     assert_in_the_intel_host();
     let vmm = Vmm::spawn();
     let kernel = format!("/boot/vmlinuz-{}", shell("uname -r"));
