@@ -65,6 +65,9 @@ serve_files() {
     mount --bind -o ro "$folder" "$view$folder"
   done
   for folder in "$here" "$run"; do mount --bind "$folder" "$view$folder"; done
+  # It needs a descriptor for each file that the host has seen. It asks for a million, and where it
+  # may not have those, it keeps the 1024 that sudo left it.
+  ulimit -n hard
   if [[ -x /usr/libexec/virtiofsd ]]; then
     # An overlay cannot cross a submount. Older versions announce none, and lack the flag.
     flat=$(/usr/libexec/virtiofsd --help | grep -om1 -e --no-announce-submounts || true)
