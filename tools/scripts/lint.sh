@@ -17,4 +17,5 @@ cd "$repo/tests/guest"
 timed "clippy, bare-metal guest" cargo clippy --release --target-dir "$target/guest" -- -D warnings
 
 cd "$repo/tests/fuzz"
-timed "clippy, fuzz targets" cargo clippy --target-dir "$target" -- -D warnings
+# Nothing is linked, so libFuzzer need not be compiled.
+CUSTOM_LIBFUZZER_PATH=/dev/null timed "clippy, fuzz targets" cargo clippy --target-dir "$target" -- -D warnings

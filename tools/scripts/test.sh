@@ -81,8 +81,7 @@ run_quick_tests() {
 }
 
 # Each lane takes the next test that no other has taken. A slow test gets a nested host to itself,
-# with a cluster in it if its name says so, or else the Intel host. The controller's tests share one
-# API server.
+# or the Intel host if its name says so. The controller's tests share one API server.
 run_lane() {
   local queue
   for queue in "$work"/queues/slow-* "$work/queues/linux"; do
@@ -90,8 +89,6 @@ run_lane() {
     [[ $queue == */linux ]] || mkdir "$work/claims/${queue##*/}" 2>/dev/null || continue
     if [[ $queue == */slow-controller ]]; then
       "$scripts/cluster.sh" --nodes 0 "$scripts/run-queue.sh" "$queue" "$work" || true
-    elif [[ $queue != */linux ]] && grep -q $'\tcluster' "$queue"; then
-      "$scripts/cluster.sh" "$scripts/run-queue.sh" "$queue" "$work" || true
     elif [[ $queue != */linux ]] && grep -q $'\tintel' "$queue"; then
       "$scripts/run-queue.sh" "$queue" "$work" "$scripts/intel.sh" "${intel_files[@]}"
     elif have_hardware_kvm; then
@@ -104,11 +101,23 @@ run_lane() {
   done
 }
 
+# A kubelet's chores take a fixed part of each second, so an emulated node that shares the machine
+# has little left for its guest. Its test takes less time alone than it would cost the lanes.
+run_cluster_tests() {
+  local queue
+  for queue in "$work"/queues/slow-*; do
+    grep -qs $'\tcluster' "$queue" || continue
+    mkdir "$work/claims/${queue##*/}"
+    "$scripts/cluster.sh" "$scripts/run-queue.sh" "$queue" "$work" || true
+  done
+}
+
 run_guest_tests() {
   local lane lanes=$(($(nproc) < 4 ? $(nproc) : 4)) pids=() file intel_files=()
   for file in "$HUSK_BIN_DIR"/husk{,-vmm,-jailer,-agent} "$repo/tests/fixtures"; do
     intel_files+=(--copy "$file")
   done
+  (cd "$work" && run_cluster_tests) </dev/null
   have_hardware_kvm || say "This machine has no hardware KVM, so Linux guests run in $lanes nested hosts"
   for ((lane = 0; lane < lanes; lane++)); do
     (cd "$work" && run_lane) </dev/null &
