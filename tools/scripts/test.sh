@@ -102,7 +102,7 @@ run_lane() {
 }
 
 # A kubelet's chores take a fixed part of each second, so an emulated node that shares the machine
-# has little left for its guest. Its test takes less time alone than it would cost the lanes.
+# has little left for its guest. Alone, its test takes half as long, and stays far from its deadlines.
 run_cluster_tests() {
   local queue
   for queue in "$work"/queues/slow-*; do
