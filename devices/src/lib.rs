@@ -15,6 +15,7 @@ pub mod disk;
 pub mod display;
 pub mod event;
 pub mod flash;
+mod flush;
 pub mod irq;
 pub mod legacy;
 pub mod mmds;

@@ -12,6 +12,7 @@ use rustix::io::Errno;
 
 use super::{Disk, WriteLog, check_growth, fill_with_zeroes};
 use crate::Buffers;
+use crate::flush::Flusher;
 
 const BOUNCE_LEN: u64 = 256 << 10;
 
@@ -30,9 +31,8 @@ pub struct HostFile {
     /// Held exclusively by a write that covers only part of a block, and so has to read the rest of
     /// the block and write it back.
     partial_block_lock: RwLock<()>,
-    /// Linux drops the pages that it failed to write, so no later flush may report success. It
-    /// reports the failure to only one of several callers, so flushes run one at a time.
-    flush_failed: Mutex<bool>,
+    /// Linux reports a failed flush to only one of several callers, so flushes run one at a time.
+    flusher: Mutex<Flusher>,
     pub write_log: WriteLog,
 }
 
@@ -58,7 +58,7 @@ impl HostFile {
             supports_nowait: (!direct).into(),
             file,
             partial_block_lock: RwLock::default(),
-            flush_failed: false.into(),
+            flusher: Mutex::default(),
             write_log: WriteLog::default(),
         })
     }
@@ -240,13 +240,7 @@ impl Disk for HostFile {
     }
 
     fn flush(&self) -> io::Result<()> {
-        let mut failed = crate::lock(&self.flush_failed);
-        if *failed {
-            return Err(io::Error::other(
-                "an earlier flush failed, so writes may have been lost",
-            ));
-        }
-        self.file.sync_data().inspect_err(|_| *failed = true)
+        crate::lock(&self.flusher).flush(&self.file)
     }
 
     fn discard(&self, offset: u64, len: u64) -> io::Result<()> {

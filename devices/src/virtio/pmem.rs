@@ -12,6 +12,7 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_PMEM;
 use super::poller::Poller;
 use super::worker::{Backend, Worker};
 use super::{DeviceCapabilities, DeviceContext, DeviceError, VirtioDevice, Virtqueue};
+use crate::flush::Flusher;
 use crate::rate::Limiter;
 use crate::state::{State, Versioned};
 use crate::thread::ThreadRole;
@@ -53,7 +54,7 @@ impl Pmem {
             file,
             len,
             is_read_only: config.read_only,
-            has_lost_writes: false,
+            flusher: Flusher::default(),
             limiter: Limiter::new(config.rate_limiter),
         };
         Ok(Self {
@@ -108,8 +109,7 @@ struct PmemBackend {
     file: File,
     len: usize,
     is_read_only: bool,
-    /// Linux reports a failed write-back once, and the next flush would succeed without the data.
-    has_lost_writes: bool,
+    flusher: Flusher,
     limiter: Limiter,
 }
 
@@ -119,13 +119,7 @@ impl PmemBackend {
         if self.is_read_only {
             return Ok(());
         }
-        if self.has_lost_writes {
-            return Err(io::Error::other("an earlier flush of its file has failed"));
-        }
-        self.file.sync_data().inspect_err(|error| {
-            log::error!("cannot flush a pmem file: {error}");
-            self.has_lost_writes = true;
-        })
+        self.flusher.flush(&self.file)
     }
 }
 
@@ -156,7 +150,7 @@ fn a_failed_flush_is_remembered_and_a_read_only_file_needs_none() {
         file: File::open("/dev/null").unwrap(),
         len: 0,
         is_read_only,
-        has_lost_writes: false,
+        flusher: Flusher::default(),
         limiter: Limiter::new(None),
     };
     cannot_flush(true).flush().unwrap();
