@@ -20,6 +20,10 @@ fn an_eviction_follows_the_strategy() {
     node.evict(&pod, "").unwrap();
     let pod = start("bridged", "LiveMigrate", "bridge");
     assert_contains(&node.evict(&pod, "").unwrap_err(), "use masquerade");
+    node.kubectl(&format!(
+        r#"patch pod {pod} --type merge -p {{"metadata":{{"ownerReferences":null}}}}"#
+    ));
+    assert_contains(&node.evict(&pod, "").unwrap_err(), "use masquerade");
     assert_contains(
         &node.put("vm/bridged/migrate", json!({})).unwrap_err(),
         "use masquerade",

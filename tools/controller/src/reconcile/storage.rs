@@ -12,8 +12,8 @@ use crate::object::{Fields, Object};
 use crate::resolve::{Resolved, clone_sources};
 use crate::rules::LOCAL_CLAIMS;
 
-/// How many DataSources may lead from one to the next.
-const MAX_SOURCE_CHAIN: usize = 8;
+/// How many sources are followed for one volume, since DataSources can name each other in a circle.
+const MAX_SOURCES: usize = 8;
 
 impl Reconciler {
     /// Makes those of the VM's own DataVolumes and claims that are missing. They go with `owner`.
@@ -76,7 +76,7 @@ impl Reconciler {
             ..Caller::default()
         };
         let mut sources = clone_sources(volume, namespace);
-        for _ in 0..MAX_SOURCE_CHAIN {
+        for _ in 0..MAX_SOURCES {
             let Some((kind, key)) = sources.pop() else {
                 return Ok(None);
             };

@@ -19,9 +19,9 @@ impl Server {
         let Some(pod) = self.cluster.get(POD, &key).await? else {
             return Ok(());
         };
-        let owner = key.sibling(pod.controller().map_or("", |owner| owner.text("/name")));
+        let owner = key.sibling(pod::instance_name(&pod));
         let instance = self.cluster.get(INSTANCE, &owner).await?;
-        let Some(instance) = instance.filter(|it| pod.is_controlled_by(it) && !it.is_deleting())
+        let Some(instance) = instance.filter(|it| pod::belongs_to(&pod, it) && !it.is_deleting())
         else {
             return Ok(());
         };
