@@ -76,11 +76,9 @@ pub struct Cache(PathBuf);
 
 impl Cache {
     pub fn of_user() -> Result<Self> {
-        let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty());
-        let caches = variable("XDG_CACHE_HOME").map(PathBuf::from);
-        let caches = caches.or_else(|| Some(std::env::home_dir()?.join(".cache")));
-        let folder = variable("HUSK_IMAGE_DIR").map(PathBuf::from);
-        let folder = folder.or_else(|| Some(caches?.join("husk/images")));
+        let chosen = std::env::var_os("HUSK_IMAGE_DIR").filter(|value| !value.is_empty());
+        let default = || xdg::BaseDirectories::with_prefix("husk").get_cache_file("images");
+        let folder = chosen.map(PathBuf::from).or_else(default);
         let folder = folder.context("you have no home folder; set HUSK_IMAGE_DIR")?;
         Ok(Self(std::path::absolute(folder)?.join(VERSION_FOLDER)))
     }

@@ -24,9 +24,7 @@ pub struct Cache {
 impl Cache {
     /// Gives `None` for a user who has no home. The folder is made when it is first written.
     pub fn of_user() -> Option<Self> {
-        let caches = std::env::var_os("XDG_CACHE_HOME").filter(|value| !value.is_empty());
-        let caches = caches.map(PathBuf::from);
-        let caches = caches.or_else(|| Some(std::env::home_dir()?.join(".cache")))?;
+        let caches = xdg::BaseDirectories::new().get_cache_home()?;
         Some(Self::new(caches.join(FOLDER), MAX_SIZE))
     }
 
