@@ -132,3 +132,26 @@ fn a_pull_can_run_no_program_and_reach_no_unix_socket() {
     let errors = std::thread::scope(|scope| scope.spawn(confined).join());
     assert_eq!(errors.unwrap(), [Some(libc::ENOSYS); 2]);
 }
+
+#[test]
+fn a_pull_can_change_no_file_outside_its_cache() {
+    use std::fs;
+
+    let [cache, home] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    let (kept, new) = (home.path().join("kept"), home.path().join("new"));
+    fs::write(&kept, "data").unwrap();
+    let confined = || {
+        enter(&[cache.path()]).unwrap();
+        let changes = [
+            fs::write(&new, "other"),
+            fs::write(&kept, "other"),
+            fs::remove_file(&kept),
+            fs::rename(&kept, cache.path().join("taken")),
+        ];
+        changes.map(|outcome| outcome.err()?.raw_os_error())
+    };
+    let errors = std::thread::scope(|scope| scope.spawn(confined).join());
+    let needs = "this test needs Landlock, from Linux 5.19 or later";
+    assert_eq!(errors.unwrap(), [Some(libc::EACCES); 4], "{needs}");
+    assert_eq!(fs::read_to_string(kept).unwrap(), "data");
+}
