@@ -15,11 +15,6 @@ fn running_vm(transport: Transport, machine: Value) -> Vmm {
     vmm
 }
 
-fn ask(vmm: &mut Vmm, command: &str) -> String {
-    vmm.process.send(&format!("{command}\n"));
-    vmm.result(command.split(':').next().unwrap())
-}
-
 fn drive(id: &str, path: &str) -> Value {
     json!({"drive_id": id, "path_on_host": path, "is_root_device": false})
 }
@@ -51,8 +46,8 @@ fn a_guest_that_does_not_answer_keeps_its_drive_until_force_flushes_and_unlocks_
         .arg("1M"));
     vmm.add_drive("data", "data", json!({"format": "qcow2"}));
     events.expect(r#""event":"device_added","device":"block:data""#);
-    assert_eq!(ask(&mut vmm, "block-write:1:0:8:7"), "ok");
-    let sum = ask(&mut vmm, "block-sum:1:0:8");
+    assert_eq!(vmm.process.ask("block-write:1:0:8:7"), "ok");
+    let sum = vmm.process.ask("block-sum:1:0:8");
 
     let late = vmm
         .api
@@ -61,7 +56,7 @@ fn a_guest_that_does_not_answer_keeps_its_drive_until_force_flushes_and_unlocks_
         (late.status, &late.json()["kind"]),
         (409, &json!("timed_out"))
     );
-    assert_eq!(ask(&mut vmm, "block-sum:1:0:8"), sum);
+    assert_eq!(vmm.process.ask("block-sum:1:0:8"), sum);
 
     let forced = vmm.api.request(
         "DELETE",
@@ -71,13 +66,13 @@ fn a_guest_that_does_not_answer_keeps_its_drive_until_force_flushes_and_unlocks_
     assert_eq!(forced.status, 204);
     events.expect(r#""event":"device_removed","device":"block:data""#);
     assert_eq!(
-        (drive_ids(&vmm), ask(&mut vmm, "devices")),
+        (drive_ids(&vmm), vmm.process.ask("devices")),
         (vec!["root".into()], "pci/Block".into())
     );
     // qemu-img refuses an image that is still locked.
     run(Command::new("qemu-img").arg("check").arg(&image));
     vmm.add_drive("again", "data", json!({"format": "qcow2"}));
-    assert_eq!(ask(&mut vmm, "block-sum:1:0:8"), sum);
+    assert_eq!(vmm.process.ask("block-sum:1:0:8"), sum);
 }
 
 #[test]
@@ -106,13 +101,13 @@ fn requests_that_the_guest_never_answered_outlast_a_snapshot_and_end_at_a_reset(
     restored.api.action("Reset");
     assert_eq!(restored.result("guest"), "ready");
     assert_eq!(drive_ids(&restored), ["root", "b"]);
-    assert_eq!(ask(&mut restored, "devices"), "pci/Block pci/Block");
+    assert_eq!(restored.process.ask("devices"), "pci/Block pci/Block");
 }
 
 #[test]
 fn a_drive_grows_by_request_or_by_itself_and_never_shrinks() {
     let mut vmm = running_vm(Transport::Mmio, json!({}));
-    let sectors = |vmm: &mut Vmm| ask(vmm, "block-info:0");
+    let sectors = |vmm: &mut Vmm| vmm.process.ask("block-info:0");
     let update = |size: Value| json!({"drive_id": "root", "size_bytes": size});
     vmm.api.patch("/drives/root", update(json!(7 * 512)));
     assert_contains(&sectors(&mut vmm), "sectors=7 ");

@@ -1,6 +1,7 @@
 //! The one way to a machine, for boot, reboot, restore and migration.
 
 use std::io;
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -247,22 +248,11 @@ impl Machine {
         let age = (vm_state.as_ref().filter(|_| plan.advance_clock))
             .map_or(Duration::ZERO, KvmState::age);
         let time_skipped = || plan.migrated_at.map_or(age, |time| time.elapsed());
-        let fds: Result<Vec<VcpuFd>> = match saved {
+        let fds = match saved {
             None => indices.map(|index| cpus.create(&vm, index)).collect(),
             Some(saved) => {
-                let take = |index| saved.take::<VcpuState>(&vcpu_id(index));
-                let states = indices.clone().map(take).collect::<io::Result<Vec<_>>>()?;
-                let blanks = match is_incoming {
-                    true => plan.blank_vcpus,
-                    false => cpus.create_blanks(&vm, indices.end, &states[0])?,
-                };
-                ensure!(
-                    blanks.len() == states.len(),
-                    "the source has changed the number of vCPUs"
-                );
-                let restore =
-                    |((index, blank), state)| cpus.restore(blank, index, state, time_skipped());
-                indices.zip(blanks).zip(states).map(restore).collect()
+                let blanks = is_incoming.then_some(plan.blank_vcpus);
+                restore_vcpus(&mut cpus, &vm, indices, saved, blanks, time_skipped)
             }
         };
         let fds = fds?;
@@ -355,4 +345,27 @@ impl Machine {
             _memory_source: plan.memory_source,
         })
     }
+}
+
+/// Gives vCPUs their saved state. The target of a migration has made its `blanks` already.
+fn restore_vcpus(
+    cpus: &mut Cpus,
+    vm: &VmFd,
+    indices: Range<u8>,
+    saved: &mut State,
+    blanks: Option<Vec<VcpuFd>>,
+    time_skipped: impl Fn() -> Duration,
+) -> Result<Vec<VcpuFd>> {
+    let take = |index| saved.take::<VcpuState>(&vcpu_id(index));
+    let states = indices.clone().map(take).collect::<io::Result<Vec<_>>>()?;
+    let blanks = match blanks {
+        Some(blanks) => blanks,
+        None => cpus.create_blanks(vm, indices.end, &states[0])?,
+    };
+    ensure!(
+        blanks.len() == states.len(),
+        "the source has changed the number of vCPUs"
+    );
+    let restore = |((index, blank), state)| cpus.restore(blank, index, state, time_skipped());
+    indices.zip(blanks).zip(states).map(restore).collect()
 }
