@@ -34,6 +34,17 @@ impl PollWindow {
     }
 }
 
+/// Whether a change of configuration may interrupt the guest.
+///
+/// A device without a driver must not. Nobody would lower its INTx line, which others share.
+enum Driver {
+    /// The next driver may have read the configuration already, so it is told of a change later.
+    Absent {
+        missed_change: bool,
+    },
+    Ready,
+}
+
 /// What a virtio device and its threads share: its name, the way to interrupt the guest, and
 /// whether it has failed.
 pub struct DeviceContext {
@@ -43,6 +54,7 @@ pub struct DeviceContext {
     pub(super) poll_window: PollWindow,
     pub(super) interrupt: OnceLock<Arc<dyn VirtioInterrupt>>,
     pub(super) config_generation: AtomicU32,
+    driver: Mutex<Driver>,
     pub(super) failure: Mutex<Option<String>>,
 }
 
@@ -61,6 +73,9 @@ impl DeviceContext {
             poll_window,
             interrupt: OnceLock::new(),
             config_generation: AtomicU32::new(0),
+            driver: Mutex::new(Driver::Absent {
+                missed_change: false,
+            }),
             failure: Mutex::new(None),
         };
         (Arc::new(context), wanted)
@@ -73,6 +88,31 @@ impl DeviceContext {
 
     pub(super) fn config_changed(&self) {
         self.config_generation.fetch_add(1, Ordering::SeqCst);
+        match &mut *lock(&self.driver) {
+            Driver::Absent { missed_change } => *missed_change = true,
+            Driver::Ready => self.raise_config_interrupt(),
+        }
+    }
+
+    pub(super) fn driver_is_ready(&self) {
+        let before = std::mem::replace(&mut *lock(&self.driver), Driver::Ready);
+        if let Driver::Absent {
+            missed_change: true,
+        } = before
+        {
+            self.raise_config_interrupt();
+        }
+    }
+
+    /// Forgets the driver, and a failure.
+    pub(super) fn reset(&self) {
+        *lock(&self.driver) = Driver::Absent {
+            missed_change: false,
+        };
+        *lock(&self.failure) = None;
+    }
+
+    fn raise_config_interrupt(&self) {
         if let Some(interrupt) = self.interrupt.get() {
             interrupt.config_changed();
         }

@@ -184,8 +184,17 @@ impl Rig {
 
     /// Resets the device, and sets it up with those of its features that are in `wanted`.
     pub fn initialise(&mut self, wanted: u64) {
+        self.reset();
+        self.set_up(wanted);
+    }
+
+    pub fn reset(&self) {
+        self.set(self.layout().status, 0);
+    }
+
+    /// What a driver does after its reset.
+    pub fn set_up(&mut self, wanted: u64) {
         let at = self.layout();
-        self.set(at.status, 0);
         let mut features = 0;
         for half in 0..2 {
             self.set(at.device_features_select, half);
@@ -217,6 +226,12 @@ impl Rig {
 
     pub fn needs_reset(&self) -> bool {
         self.get(self.layout().status) & VIRTIO_CONFIG_S_NEEDS_RESET != 0
+    }
+
+    /// Why the device has interrupted: 1 for a queue, and 2 for its configuration. On PCI, reading
+    /// this clears it.
+    pub fn interrupt_status(&self) -> u8 {
+        self.get(self.layout().interrupt_status) as u8
     }
 
     fn get(&self, register: u64) -> u32 {

@@ -116,6 +116,9 @@ impl Core {
             ));
         }
         *lock(&inputs.context.failure) = state.failure.take();
+        if state.status & VIRTIO_CONFIG_S_DRIVER_OK != 0 {
+            inputs.context.driver_is_ready();
+        }
         inputs.context.interrupt.get_or_init(|| interrupt.clone());
         Ok(Self {
             kicks: state
@@ -295,6 +298,9 @@ impl Core {
             status &= !VIRTIO_CONFIG_S_DRIVER_OK;
         }
         self.state.status |= status & 0xff & !VIRTIO_CONFIG_S_NEEDS_RESET;
+        if self.is_driver_ok() {
+            self.inputs.context.driver_is_ready();
+        }
         self.start();
     }
 
@@ -319,7 +325,7 @@ impl Core {
             self.stop();
             self.inputs.device.reset();
         }
-        *lock(&self.inputs.context.failure) = None;
+        self.inputs.context.reset();
         self.state = CoreState::fresh(&self.capabilities);
         self.register_io_events();
     }

@@ -154,13 +154,15 @@ impl PciTransport {
         match (offset, core_register(offset)) {
             (CONFIG_VECTOR, _) => self.interrupt.set_vector(0, value as u16),
             (QUEUE_VECTOR, _) => self.interrupt.set_vector(queue + 1, value as u16),
-            (_, Some(Register::Status)) if value == 0 => {
-                core.write(Register::Status, 0);
-                self.interrupt.reset();
-            }
+            (_, Some(Register::Status)) if value == 0 => self.reset_device(&mut core),
             (_, Some(register)) => core.write(register, value),
             _ => {}
         }
+    }
+
+    fn reset_device(&self, core: &mut Core) {
+        core.write(Register::Status, 0);
+        self.interrupt.reset();
     }
 
     /// The offset and length in the BAR that an access to configuration space stands for.
@@ -338,7 +340,7 @@ impl PciFunction for PciTransport {
         self.configure_interrupts(&space);
         // This is how Linux stops a device before kexec gives its buffers to the next kernel.
         if was_bus_master && !space.is_bus_master() {
-            self.core().write(Register::Status, 0);
+            self.reset_device(&mut self.core());
         }
         if was_bus_master != space.is_bus_master() {
             self.released.store(was_bus_master, Ordering::SeqCst);

@@ -1,6 +1,7 @@
 //! Seeded properties of the devices, driven without a guest.
 
 mod fs;
+mod interrupts;
 mod net;
 mod restore;
 mod scsi;
