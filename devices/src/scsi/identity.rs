@@ -79,7 +79,7 @@ impl Identity {
             SERIAL_NUMBER => serial.into(),
             // udev names the link in /dev/disk/by-id after this.
             IDENTIFICATION => [vec![ASCII, VENDOR_SPECIFIC, 0], with_length(1, serial)].concat(),
-            BLOCK_LIMITS => block_limits(),
+            BLOCK_LIMITS => block_limits(self.read_only),
             PROVISIONING if self.read_only => vec![0; 4],
             PROVISIONING => vec![0, HAS_UNMAP, THIN, 0],
             _ => pages,
@@ -142,20 +142,19 @@ impl Identity {
     }
 }
 
-fn block_limits() -> Vec<u8> {
+fn block_limits(read_only: bool) -> Vec<u8> {
     const WRITE_SAME_NEEDS_A_LENGTH: u8 = 0x01;
     let mut page = vec![0; 60];
     page[0] = WRITE_SAME_NEEDS_A_LENGTH;
-    // Blocks in a transfer; blocks, ranges and granularity of a discard; blocks in a zeroing.
-    let limits = [
-        (4, MAX_TRANSFER_BLOCKS),
-        (16, MAX_RANGE_BLOCKS),
-        (20, 1),
-        (24, 8),
-        (36, MAX_RANGE_BLOCKS),
-    ];
-    for (offset, limit) in limits {
-        page[offset..][..4].copy_from_slice(&limit.to_be_bytes());
+    let mut limit =
+        |offset: usize, most: u32| page[offset..][..4].copy_from_slice(&most.to_be_bytes());
+    limit(4, MAX_TRANSFER_BLOCKS);
+    if !read_only {
+        // The blocks, the ranges and the granularity of a discard; then the blocks of a zeroing.
+        limit(16, MAX_RANGE_BLOCKS);
+        limit(20, 1);
+        limit(24, 8);
+        limit(36, MAX_RANGE_BLOCKS);
     }
     page
 }

@@ -40,6 +40,7 @@ impl LogicalUnit {
 
     /// `size` is that of the image in bytes, or 0 if there is none.
     pub fn execute(&mut self, cdb: Cdb, data_out: &Buffers<'_>, size: u64) -> Outcome {
+        const ONLY_WELL_KNOWN_UNITS: u8 = 1;
         let (is_cdrom, medium) = (self.identity.is_cdrom, self.medium(size));
         // These work whatever news is waiting, and but for the first they leave it there.
         match cdb.opcode() {
@@ -48,6 +49,7 @@ impl LogicalUnit {
                 return cdb.answer(sense.unwrap_or(Sense::NONE).to_bytes().into());
             }
             INQUIRY => return self.identity.inquiry(cdb),
+            REPORT_LUNS if cdb.0[2] == ONLY_WELL_KNOWN_UNITS => return cdb.answer(vec![0; 8]),
             // The list is 8 bytes long, and its one entry is 0.
             REPORT_LUNS => return cdb.answer([8, 0, 0, 0].map(u32::to_be_bytes).concat()),
             GET_CONFIGURATION if is_cdrom => {

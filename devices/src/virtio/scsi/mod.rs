@@ -105,8 +105,13 @@ impl ImageDrive for Scsi {
 
     fn grow(&self, size: Option<u64>) -> io::Result<()> {
         let before = self.image.disk.size();
-        if self.image.disk.grow(size)? != before {
-            self.worker.post(|queues, _| queues.announce_capacity());
+        match self.image.disk.grow(size)? {
+            after if after == before => {}
+            // A disc never grows, so to the guest this is another one.
+            _ if self.is_cdrom => self
+                .worker
+                .post(|queues, _| queues.unit.change_medium(true)),
+            _ => self.worker.post(|queues, _| queues.announce_capacity()),
         }
         Ok(())
     }

@@ -18,6 +18,7 @@ pub const SENSE_SIZE: usize = 96;
 pub const OK: u8 = 0;
 const OVERRUN: u8 = 1;
 pub const BAD_TARGET: u8 = 3;
+const FAILURE: u8 = 9;
 
 // How the command fared.
 const GOOD: u8 = 0;
@@ -149,6 +150,8 @@ pub fn begin(
         used: 0,
     };
     let action = match request.lun.is_drive() {
+        // Data in both directions needs a feature that the device does not offer.
+        true if data_out.len().min(data_in.len()) > 0 => Err(Failure::Transport(FAILURE)),
         true => (unit.execute(Cdb(request.cdb), &data_out, disk_size)).map_err(Failure::Unit),
         false => Err(Failure::Transport(BAD_TARGET)),
     };

@@ -124,6 +124,8 @@ fn a_bad_scsi_command_is_refused_with_its_reason_and_writes_nothing() {
     for (command, data, expected) in cases {
         assert_eq!(rig.command(&command, &data, 0), expected, "{command:x?}");
     }
+    let both_ways = rig.command(&cdb(WRITE, 0, 1), &[0; 512], 512);
+    assert_eq!(both_ways, Err(Failure::Transport(9)));
     drop(rig);
     let mut rig = drive(&file, json!({"is_read_only": true}));
     assert_eq!(
@@ -131,6 +133,33 @@ fn a_bad_scsi_command_is_refused_with_its_reason_and_writes_nothing() {
         sense([7, 0x27, 0])
     );
     assert!(rig.command(&cdb(READ, 0, 64), &[], contents.len()) == Ok(contents));
+}
+
+#[test]
+fn a_scsi_disk_claims_no_discards_or_units_that_it_lacks() {
+    let mut rig = drive(
+        &catalog::file_with(&[0; 512]),
+        json!({"is_read_only": true}),
+    );
+    let block_limits = rig.command(&[0x12, 1, 0xb0, 0, 64], &[], 64).unwrap();
+    assert_eq!(block_limits[20..], [0; 44]);
+    let mut units = |select| rig.command(&[0xa0, 0, select, 0, 0, 0, 0, 0, 0, 16], &[], 16);
+    let (all, well_known) = (units(0).unwrap(), units(1).unwrap());
+    assert_eq!((all[3], well_known[3]), (8, 0));
+}
+
+#[test]
+fn a_disc_whose_file_has_grown_is_a_new_disc() {
+    let file = catalog::file_with(&[1; 2048]);
+    let mut rig = drive(&file, json!({"cdrom": true}));
+    rig.offer(EVENTS, &[Part::Writable(16)]);
+    file.set_len(4096).unwrap();
+    rig.with_device(|drive: &mut Scsi| drive.grow(None))
+        .unwrap();
+    rig.settle();
+    assert_eq!(rig.command(&TEST_UNIT_READY, &[], 0), sense([6, 0x28, 0]));
+    assert_eq!(rig.command(&cdb(READ, 1, 1), &[], 2048), Ok(vec![0; 2048]));
+    assert_eq!(rig.take(EVENTS), None);
 }
 
 #[test]
