@@ -49,19 +49,19 @@ impl Interrupts {
     fn set_route(&self, gsi: &mut Option<u32>, message: MsiMessage) -> io::Result<u32> {
         let mut routes = lock(&self.msi_routes);
         let first_free = || (arch::PINS..).find(|gsi| !routes.contains_key(gsi));
-        let gsi = *gsi.insert(gsi.or_else(first_free).expect("the numbers do not run out"));
-        if routes.insert(gsi, message) != Some(message) {
-            self.route_count.store(routes.len(), Ordering::Relaxed);
+        let chosen = gsi.or_else(first_free).expect("the numbers do not run out");
+        if routes.get(&chosen) != Some(&message) {
+            let others = routes.iter().filter(|(other, _)| **other != chosen);
+            let all = others.chain([(&chosen, &message)]);
             let mut table = arch::pin_routes();
-            table.extend(
-                routes
-                    .iter()
-                    .map(|(gsi, message)| routing_entry(*gsi, *message)),
-            );
+            table.extend(all.map(|(gsi, message)| routing_entry(*gsi, *message)));
             let table = KvmIrqRouting::from_entries(&table).map_err(io::Error::other)?;
             self.vm.set_gsi_routing(&table)?;
+            // Only now, since a route that KVM refuses would otherwise spoil every later table.
+            routes.insert(chosen, message);
+            self.route_count.store(routes.len(), Ordering::Relaxed);
         }
-        Ok(gsi)
+        Ok(*gsi.insert(chosen))
     }
 }
 
