@@ -21,6 +21,26 @@ fn a_cpu_template_changes_what_the_guest_sees() {
 }
 
 #[test]
+fn memory_beyond_the_guests_address_bits_is_refused() {
+    let vmm = Launch::default().spawn();
+    let bits = json!({"register": "eax", "bitmap": format!("0b{:08b}xxxxxxxx{:08b}", 0, 36)});
+    let leaf = json!({"leaf": "0x80000008", "subleaf": "0", "flags": 0, "modifiers": [bits]});
+    vmm.api
+        .put("/cpu-config", json!({"cpuid_modifiers": [leaf]}));
+    vmm.api
+        .put("/boot-source", json!({"kernel_image_path": test_guest()}));
+    let start = |gib: u32| {
+        vmm.api
+            .patch("/machine-config", json!({"mem_size_mib": gib << 10}));
+        vmm.api
+            .request("PUT", "/actions", json!({"action_type": "InstanceStart"}))
+    };
+    // The hole below 4 GiB takes addresses too.
+    assert_contains(&start(64).fault(), "has 36 address bits");
+    assert_eq!(start(63).status, 204);
+}
+
+#[test]
 fn a_cpu_template_changes_a_model_specific_register() {
     const MICROCODE_REVISION: &str = "0x8b";
     let mut vmm = Launch::default().spawn();

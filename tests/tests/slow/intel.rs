@@ -123,25 +123,31 @@ fn linux_keeps_xsave_under_a_static_template_and_after_a_restore() {
     assert_flags(&mut clone);
 }
 
-/// Makes a state file look as if it came from a host whose TSC is a quarter slower.
-fn lower_tsc_frequency(file: &Path) {
-    // In CBOR: the field's name, and the start of a number of 32 bits.
-    const FIELD: &[u8] = b"tsc_khz\x1a";
+// What comes before each of these numbers in a state file's CBOR.
+const TSC_KHZ: &[u8] = b"tsc_khz";
+const ARCH_CAPABILITIES: &[u8] = b"\x82\x19\x01\x0a";
+
+/// Changes the low 32 bits of a field of each vCPU in a state file, and gives their new values.
+fn edit_vcpus(file: &Path, field: &[u8], change: fn(u32) -> u32) -> Vec<u32> {
     let mut bytes = fs::read(file).unwrap();
-    let places = Vec::from_iter((0..bytes.len()).filter(|at| bytes[*at..].starts_with(FIELD)));
+    let places = Vec::from_iter((0..bytes.len()).filter(|at| bytes[*at..].starts_with(field)));
     assert!(!places.is_empty());
-    for at in places {
-        let khz = bytes[at + FIELD.len()..].first_chunk_mut().unwrap();
-        *khz = (u32::from_be_bytes(*khz) / 4 * 3).to_be_bytes();
-    }
+    let values = Vec::from_iter(places.into_iter().map(|at| {
+        // CBOR's heads 0x1a and 0x1b come before numbers of 4 and 8 bytes.
+        let (head, rest) = bytes[at + field.len()..].split_first_mut().unwrap();
+        let number = rest[..1 << (*head - 0x18)].last_chunk_mut().unwrap();
+        *number = change(u32::from_be_bytes(*number)).to_be_bytes();
+        u32::from_be_bytes(*number)
+    }));
     let checksum = crc32fast::hash(&bytes[24..]);
     bytes[20..24].copy_from_slice(&checksum.to_le_bytes());
     fs::write(file, bytes).unwrap();
+    values
 }
 
 /// KVM keeps vCPUs in step only on a host whose own TSC is stable, as this one's always is.
 #[test]
-fn restored_and_added_vcpus_share_one_tsc_even_at_another_frequency() {
+fn restored_and_added_vcpus_are_alike_even_if_the_guest_comes_from_another_processor() {
     assert_in_the_intel_host();
     let vmm = Vmm::spawn();
     let kernel = format!("/boot/vmlinuz-{}", shell("uname -r"));
@@ -156,11 +162,22 @@ fn restored_and_added_vcpus_share_one_tsc_even_at_another_frequency() {
     vmm.api.patch("/vm", json!({"state": "Paused"}));
     let snapshot = json!({"snapshot_path": vmm.path("state"), "mem_file_path": vmm.path("memory")});
     vmm.api.put("/snapshot/create", snapshot.clone());
-    lower_tsc_frequency(&vmm.path("state"));
+    // That processor was a quarter slower, and gave one assurance less.
+    edit_vcpus(&vmm.path("state"), TSC_KHZ, |khz| khz / 4 * 3);
+    let told = edit_vcpus(&vmm.path("state"), ARCH_CAPABILITIES, |bits| {
+        bits & (bits - 1)
+    });
 
     let moved = Vmm::spawn();
     moved.api.put("/snapshot/load", snapshot);
     moved.api.patch("/machine-config", json!({"vcpu_count": 3}));
     let offsets = moved.tsc_offsets();
     assert_eq!(offsets, [offsets[0]; 3]);
+    let again =
+        json!({"snapshot_path": moved.path("state"), "mem_file_path": moved.path("memory")});
+    moved.api.put("/snapshot/create", again);
+    assert_eq!(
+        edit_vcpus(&moved.path("state"), ARCH_CAPABILITIES, |bits| bits),
+        [told[0]; 3]
+    );
 }

@@ -249,7 +249,10 @@ impl Machine {
             .map_or(Duration::ZERO, KvmState::age);
         let time_skipped = || plan.migrated_at.map_or(age, |time| time.elapsed());
         let fds = match saved {
-            None => indices.map(|index| cpus.create(&vm, index)).collect(),
+            None => {
+                cpus.check_reach(&memory.layout)?;
+                indices.map(|index| cpus.create(&vm, index)).collect()
+            }
             Some(saved) => {
                 let blanks = is_incoming.then_some(plan.blank_vcpus);
                 restore_vcpus(&mut cpus, &vm, indices, saved, blanks, time_skipped)

@@ -65,6 +65,10 @@ const USUAL: &[Features] = &[
     (0x8000_0001, 0, Edx, &[11, 20, 26, 27, 29]),
 ];
 
+/// PCID and INVPCID, without which a guest's defence against Meltdown empties the TLB at each system
+/// call. AMD's processors need no such defence, and the older ones lack these.
+const USUAL_ON_INTEL: &[Features] = &[(1, 0, Ecx, &[17]), (7, 0, Ebx, &[10])];
+
 /// Most servers have at least these. A guest may put devices at the top of what it can address.
 const ADDRESS_BITS: u8 = 46;
 
@@ -81,6 +85,10 @@ pub fn apply(leaves: &mut [Leaf], name: &str) -> Result<()> {
     let Some(level) = spec::CPU_MODELS.iter().position(|model| *model == name) else {
         return Ok(());
     };
+    let usual: &[_] = match cpuid::is_intel(leaves) {
+        true => &[USUAL, USUAL_ON_INTEL],
+        false => &[USUAL],
+    };
     for word @ (function, index, which) in FEATURE_WORDS {
         let needed = bits_of(&LEVELS[..=level], word);
         let missing = needed & !cpuid::word(leaves, function, index, which);
@@ -91,7 +99,7 @@ pub fn apply(leaves: &mut [Leaf], name: &str) -> Result<()> {
         );
         let is_this = |leaf: &&mut Leaf| (leaf.function, leaf.index) == (function, index);
         if let Some(leaf) = leaves.iter_mut().find(is_this) {
-            *cpuid::register(leaf, which) &= needed | bits_of(&[USUAL], word);
+            *cpuid::register(leaf, which) &= needed | bits_of(usual, word);
         }
     }
     cpuid::limit_physical_address_bits(leaves, ADDRESS_BITS);
@@ -172,5 +180,18 @@ mod tests {
         cpuid::check_compatible(&new, &old).unwrap();
         assert_eq!(cpuid::word(&new, 7, 0, Ebx), 0b1_1010_1001);
         assert_eq!(cpuid::physical_address_bits(&new), 46);
+    }
+
+    #[test]
+    fn a_model_keeps_pcid_on_intel_alone() {
+        for (vendor, expected) in [(b"Genu", true), (b"Auth", false)] {
+            let mut leaves = host(0);
+            leaves.push(Leaf {
+                ebx: u32::from_le_bytes(*vendor),
+                ..Leaf::default()
+            });
+            apply(&mut leaves, "x86-64-v2").unwrap();
+            assert_eq!(cpuid::Feature(1, 0, Ecx, 17).is_in(&leaves), expected);
+        }
     }
 }

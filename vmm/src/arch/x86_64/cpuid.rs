@@ -11,7 +11,7 @@ use crate::error::{Context, Result, ensure};
 const TOPOLOGY_LEAVES: [u32; 2] = [0xb, 0x1f];
 
 /// The registers whose bits each stand for a feature that software may have come to rely on.
-pub const FEATURE_WORDS: [(u32, u32, CpuidRegister); 14] = [
+pub const FEATURE_WORDS: [(u32, u32, CpuidRegister); 15] = [
     (1, 0, Ecx),
     (1, 0, Edx),
     (7, 0, Ebx),
@@ -26,6 +26,7 @@ pub const FEATURE_WORDS: [(u32, u32, CpuidRegister); 14] = [
     (0x8000_0001, 0, Edx),
     (0x8000_0008, 0, Ebx),
     (0x8000_0021, 0, Eax),
+    (0x8000_0021, 0, Ecx),
 ];
 
 /// Features that the guest is not offered, whatever KVM supports.
@@ -80,6 +81,10 @@ pub fn find(leaves: &[Leaf], function: u32, index: u32) -> Option<Leaf> {
 /// A register of a leaf. One that is not there has no bits set.
 pub fn word(leaves: &[Leaf], function: u32, index: u32, which: CpuidRegister) -> u32 {
     find(leaves, function, index).map_or(0, |mut leaf| *register(&mut leaf, which))
+}
+
+pub fn is_intel(leaves: &[Leaf]) -> bool {
+    word(leaves, 0, 0, Ebx) == u32::from_le_bytes(*b"Genu")
 }
 
 pub fn has_intel_pmu(leaves: &[Leaf]) -> bool {
@@ -281,6 +286,19 @@ mod tests {
             ..Leaf::default()
         };
         assert_eq!(common(&[states])[0].eax, 0xe7);
+    }
+
+    #[test]
+    fn a_guest_that_was_told_it_is_safe_from_tsa_cannot_move_to_where_it_is_not() {
+        let host = |ecx| {
+            [Leaf {
+                function: 0x8000_0021,
+                ecx,
+                ..Leaf::default()
+            }]
+        };
+        assert!(check_compatible(&host(0), &host(0b110)).is_ok());
+        assert!(check_compatible(&host(0b110), &host(0)).is_err());
     }
 
     #[test]

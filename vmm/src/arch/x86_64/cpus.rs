@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use spec::CpuConfig;
 
 use super::cpu_topology::CpuTopology;
-use super::{cpu_model, cpuid, msr, sys};
+use super::{Layout, cpu_model, cpuid, msr, sys};
 use crate::error::{Context, ErrorKind, Result, ensure};
 
 const FAST_STRINGS: u64 = 1;
@@ -45,6 +45,12 @@ impl VcpuState {
 
     fn msr(&self, index: u32) -> Option<u64> {
         self.msrs.iter().find(|msr| msr.0 == index).map(|msr| msr.1)
+    }
+
+    fn arch_capabilities(&self) -> Option<u64> {
+        let index = msr::ARCH_CAPABILITIES;
+        self.msr(index)
+            .filter(|_| msr::is_visible(index, &self.cpuid))
     }
 
     /// KVM itself treats a difference of 250 ppm as none.
@@ -143,6 +149,8 @@ pub struct Cpus {
     pub(super) cpuid: Vec<kvm_cpuid_entry2>,
     /// Whether the restored vCPUs have another TSC frequency than a new one would get.
     has_foreign_tsc: bool,
+    /// What the restored vCPUs have been told of the processor's flaws.
+    arch_capabilities: Option<u64>,
 }
 
 impl Cpus {
@@ -169,12 +177,23 @@ impl Cpus {
             template,
             cpuid,
             has_foreign_tsc: false,
+            arch_capabilities: None,
         })
     }
 
     /// Whether the guest is promised performance counters, which only a template can do.
     pub fn has_pmu(&self) -> bool {
         msr::has_pmu(&self.cpuid)
+    }
+
+    /// Refuses RAM that lies beyond the guest's physical addresses.
+    pub fn check_reach(&self, layout: &Layout) -> Result<()> {
+        let bits = cpuid::physical_address_bits(&self.cpuid);
+        ensure!(
+            layout.ram.iter().all(|range| (range.end - 1).ilog2() < bits),
+            Unsupported: "the guest's processor has {bits} address bits, too few for that much memory"
+        );
+        Ok(())
     }
 
     /// Makes a vCPU as firmware would leave it.
@@ -203,6 +222,10 @@ impl Cpus {
             Unsupported: "the guest comes from a host with another TSC frequency, so adding a vCPU needs TSC scaling and Linux 5.19"
         );
         let vcpu = self.create(vm, index)?;
+        // With this host's own value, the guest could not move back to where it came from.
+        if let Some(value) = self.arch_capabilities {
+            msr::write(&vcpu, &[(msr::ARCH_CAPABILITIES, value)])?;
+        }
         // KVM delivers interrupts by a map of APIC ids, which it makes again only when an APIC
         // changes. Until then, the guest's signal to start would not find the new vCPU.
         let lapic = vcpu.get_lapic().context("KVM_GET_LAPIC")?;
@@ -232,6 +255,7 @@ impl Cpus {
             msr::write(&vcpu, &[(msr::TSC, tsc.wrapping_add(1 << 60))])?;
         }
         state.write(&vcpu, time_skipped)?;
+        self.arch_capabilities = state.arch_capabilities();
         self.cpuid = state.cpuid;
         Ok(vcpu)
     }
@@ -295,10 +319,7 @@ impl Cpus {
 
     fn check_arch_capabilities(&self, blank: &VcpuFd, state: &VcpuState) -> Result<()> {
         let index = msr::ARCH_CAPABILITIES;
-        let Some(saved) = state
-            .msr(index)
-            .filter(|_| msr::is_visible(index, &state.cpuid))
-        else {
+        let Some(saved) = state.arch_capabilities() else {
             return Ok(());
         };
         let of_host = msr::read_one(blank, index)?.unwrap_or(0);
