@@ -5,6 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, Read, Take};
+use std::str::FromStr;
 
 use anyhow::{Context, Result, bail, ensure};
 use tar::{EntryType, Header};
@@ -134,14 +135,9 @@ impl<R: Read> Read for LayerReader<R> {
 }
 
 fn describe(header: &Header, path: &[u8], extensions: Extensions) -> Result<(Metadata, EntryKind)> {
-    // The fraction of a second is dropped. A field that is left blank means 0.
-    let number = |key: &str, field: io::Result<u64>| match extensions.get(key.as_bytes()) {
-        None => Ok(field.unwrap_or(0)),
-        Some(text) if key == "mtime" && text.starts_with(b"-") => Ok(0),
-        Some(text) => (String::from_utf8_lossy(text).split('.').next())
-            .and_then(|whole| whole.parse::<u64>().ok())
-            .with_context(|| format!("its {key} is not a number")),
-    };
+    // A field that is left blank means 0.
+    let number =
+        |key: &str, field: io::Result<u64>| pax_number(&extensions, key, field.unwrap_or(0));
     let id = |key, field| u32::try_from(number(key, field)?).context("its owner is out of range");
     let target = || {
         let long = extensions.get(&b"linkpath"[..]).cloned();
@@ -179,10 +175,21 @@ fn describe(header: &Header, path: &[u8], extensions: Extensions) -> Result<(Met
         permissions: (header.mode().unwrap_or(0) & 0o7777) as u16,
         uid: id("uid", header.uid())?,
         gid: id("gid", header.gid())?,
-        modified: number("mtime", header.mtime())?,
+        // GNU tar writes a time before 1970 in two's complement.
+        modified: pax_number(&extensions, "mtime", header.mtime().unwrap_or(0) as i64)?,
         xattrs: xattrs.collect(),
     };
     Ok((metadata, kind))
+}
+
+/// The whole part of a number that overrides a field of the header, or else that field.
+fn pax_number<T: FromStr>(extensions: &Extensions, key: &str, field: T) -> Result<T> {
+    let Some(text) = extensions.get(key.as_bytes()) else {
+        return Ok(field);
+    };
+    (String::from_utf8_lossy(text).split('.').next())
+        .and_then(|whole| whole.parse().ok())
+        .with_context(|| format!("its {key} is not a number"))
 }
 
 /// Each record is `LENGTH KEY=VALUE\n`, and its length counts all of that.

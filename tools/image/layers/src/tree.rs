@@ -24,7 +24,7 @@ pub struct Metadata {
     pub uid: u32,
     pub gid: u32,
     /// In seconds since 1970.
-    pub modified: u64,
+    pub modified: i64,
     pub xattrs: Vec<(Vec<u8>, Vec<u8>)>,
 }
 

@@ -136,6 +136,23 @@ fn owners_modes_times_links_devices_and_attributes_survive() {
 }
 
 #[test]
+fn a_time_before_1970_survives_in_both_of_tars_forms() {
+    let in_1960 = -300_000_000i128;
+    let mut gnu = header(EntryType::Regular, 0);
+    gnu.set_path("gnu").unwrap();
+    gnu.as_old_mut().mtime = *in_1960.to_be_bytes().last_chunk().unwrap();
+    gnu.set_cksum();
+    let layer = Layer::default()
+        .raw(&gnu, b"")
+        .pax("mtime", b"-300000000.5")
+        .file("pax", "");
+    let disk = Disk::build([layer]).unwrap();
+    for name in ["gnu", "pax"] {
+        disk.assert_says(&format!("stat {name}"), &[" 1960"]);
+    }
+}
+
+#[test]
 fn whiteouts_hide_only_earlier_layers() {
     let paths = [
         "a/old",

@@ -104,7 +104,7 @@ impl Placed {
 
     pub fn encode(&self, inode: &Inode, links: u32) -> Result<[u8; INODE_LEN]> {
         let links = match inode.contents {
-            _ if links < MAX_LINKS => links as u16,
+            _ if links <= MAX_LINKS => links as u16,
             // With `dir_nlink`, this means too many to count.
             Contents::Folder(_) => 1,
             _ => anyhow::bail!("it has more hard links than ext4 allows"),
@@ -119,7 +119,7 @@ impl Placed {
         bytes.set_u32(0x4, self.size as u32);
         bytes.set_u32(0x6c, (self.size >> 32) as u32);
         // The seconds are signed, and two more bits count the times that they have wrapped.
-        let time = metadata.modified.min((3 << 32) + i32::MAX as u64);
+        let time = (metadata.modified).clamp(i32::MIN.into(), (3 << 32) + i64::from(i32::MAX));
         for (seconds, extra) in [(0x8, 0x8c), (0xc, 0x84), (0x10, 0x88), (0x90, 0x94)] {
             bytes.set_u32(seconds, time as u32);
             bytes.set_u32(extra, ((time + (1 << 31)) >> 32) as u32);
