@@ -101,14 +101,23 @@ start_heartbeat() {
   children+=($!)
 }
 
+# Runs a command with a tmpfs of its own for the host's memory. Huge pages make the emulator quicker,
+# and virtiofsd must be able to map them; a memfd would get them only if the machine is set up for it.
+# shellcheck disable=SC2016 # The inner shell expands these.
+with_huge_pages=(
+  unshare --mount bash -ec 'mount -t tmpfs -o "huge=always,size=$1" ram "$2"; exec "${@:3}"'
+  bash "$memory" "$run/ram"
+)
+
 # The emulator translates code again for each address that it is loaded at, hence norandmaps.
 # Its `rep movsb` and AVX are several times slower than the code that programs use without them.
 emulator=(
+  "${with_huge_pages[@]}" env GLIBC_TUNABLES=glibc.malloc.hugetlb=1
   timeout --foreground "$deadline" "$fixtures/emulator/qemu-system-x86_64"
   -L /usr/share/qemu -L /usr/share/seabios -nodefaults -display none -no-reboot
   -machine 'q35,memory-backend=ram,sata=off,smm=off' -accel tcg
   -cpu 'max,la57=off,erms=off,fsrm=off,avx=off,avx2=off' -smp "${HUSK_NESTED_CPUS:-1}"
-  -m "$memory" -object "memory-backend-memfd,id=ram,size=$memory,share=on"
+  -m "$memory" -object "memory-backend-file,id=ram,mem-path=$run/ram,size=$memory,align=2M,share=on"
   -chardev "socket,id=files,path=$run/files.sock" -device 'vhost-user-fs-pci,chardev=files,tag=machine'
   -device virtio-serial-pci -device 'virtconsole,chardev=console' -device virtio-rng-pci
   -serial "file:$run/kernel.log" -serial "pipe:$run/heartbeat"
@@ -120,6 +129,7 @@ if [[ -v HUSK_NESTED_TAP ]]; then
     -device 'virtio-net-pci,netdev=net,romfile=')
 fi
 
+mkdir "$run/ram"
 make_initramfs
 write_command "$@"
 start_file_server

@@ -60,9 +60,26 @@ list_tests() {
   tests_in "$binary" | awk -v binary="$binary" '{ print binary "\t" $0 }'
 }
 
-# Runs the unit tests and the `native` suite, and notes each test's outcome in $work/results.
+# run_and_note NAME COMMAND...: runs a test program, and notes each test's outcome in $work/results.
+run_and_note() {
+  local log=$work/logs/$1 results=$work/results/$1
+  "${@:2}" </dev/null 2>&1 | tee "$log" ||
+    grep -q '^test .* FAILED$' "$log" || echo "FAILED $1" >>"$results"
+  sed -nE 's/^test (.*) \.\.\. (ok|FAILED)$/\2 \1/p' "$log" >>"$results"
+}
+
+# Tests wait a lot. What runs beside them under this gets only the time that they leave.
+when_idle() { chrt --idle 0 "$@"; }
+
+run_lints() {
+  when_idle "$scripts/lint.sh" &>"$work/logs/lints" && return
+  cat "$work/logs/lints"
+  echo "FAILED lints" >"$work/results/lints"
+}
+
+# Runs the unit tests and the `native` suite.
 run_quick_tests() {
-  local name binary manifest runner log selected
+  local name binary manifest runner selected
   binary_of native >/dev/null
   while IFS=$'\t' read -r name binary manifest; do
     runner=()
@@ -72,16 +89,23 @@ run_quick_tests() {
     esac
     selected=$(tests_in "$binary")
     [[ -n $selected ]] || continue
-    log=$work/logs/${binary##*/}
     say "Testing $name"
-    (cd "${manifest%/*}" && "${runner[@]}" "$binary" "$filter") </dev/null 2>&1 | tee "$log" ||
-      grep -q '^test .* FAILED$' "$log" || echo "FAILED $name" >>"$work/results/quick"
-    sed -nE 's/^test (.*) \.\.\. (ok|FAILED)$/\2 \1/p' "$log" >>"$work/results/quick"
+    (cd "${manifest%/*}" && run_and_note "${binary##*/}" "${runner[@]}" "$binary" "$filter")
   done <"$work/binaries"
 }
 
-# Each lane takes the next test that no other has taken. A slow test gets a nested host to itself,
-# or the Intel host if its name says so. The controller's tests share one API server.
+# The Intel host takes half a minute to start, so its tests share one.
+run_intel_tests() {
+  local file copies=() names
+  for file in "$HUSK_BIN_DIR"/husk{,-vmm,-jailer,-agent} "$repo/tests/fixtures"; do
+    copies+=(--copy "$file")
+  done
+  mapfile -t names < <(cut -f2 "$work/queues/slow-intel")
+  run_and_note intel "$scripts/intel.sh" "${copies[@]}" "$(binary_of slow)" --color never --exact "${names[@]}"
+}
+
+# Each lane takes the next queue that no other has taken, and then helps with the `linux` tests.
+# The controller's tests share one API server. Any other slow test gets a nested host to itself.
 run_lane() {
   local queue
   for queue in "$work"/queues/slow-* "$work/queues/linux"; do
@@ -89,8 +113,8 @@ run_lane() {
     [[ $queue == */linux ]] || mkdir "$work/claims/${queue##*/}" 2>/dev/null || continue
     if [[ $queue == */slow-controller ]]; then
       "$scripts/cluster.sh" --nodes 0 "$scripts/run-queue.sh" "$queue" "$work" || true
-    elif [[ $queue != */linux ]] && grep -q $'\tintel' "$queue"; then
-      "$scripts/run-queue.sh" "$queue" "$work" "$scripts/intel.sh" "${intel_files[@]}"
+    elif [[ $queue == */slow-intel ]]; then
+      (cd "$repo/tests" && run_intel_tests)
     elif have_hardware_kvm; then
       as_root "$scripts/run-queue.sh" "$queue" "$work"
     else
@@ -102,21 +126,18 @@ run_lane() {
 }
 
 # A kubelet's chores take a fixed part of each second, so an emulated node that shares the machine
-# has little left for its guest. Alone, its test takes half as long, and stays far from its deadlines.
+# has little left for its guest. Alone, and with a second processor, it stays far from its deadlines.
 run_cluster_tests() {
   local queue
   for queue in "$work"/queues/slow-*; do
     grep -qs $'\tcluster' "$queue" || continue
     mkdir "$work/claims/${queue##*/}"
-    "$scripts/cluster.sh" "$scripts/run-queue.sh" "$queue" "$work" || true
+    HUSK_NESTED_CPUS=2 "$scripts/cluster.sh" "$scripts/run-queue.sh" "$queue" "$work" || true
   done
 }
 
 run_guest_tests() {
-  local lane lanes=$(($(nproc) < 4 ? $(nproc) : 4)) pids=() file intel_files=()
-  for file in "$HUSK_BIN_DIR"/husk{,-vmm,-jailer,-agent} "$repo/tests/fixtures"; do
-    intel_files+=(--copy "$file")
-  done
+  local lane lanes=$(($(nproc) < 4 ? $(nproc) : 4)) pids=()
   (cd "$work" && run_cluster_tests) </dev/null
   have_hardware_kvm || say "This machine has no hardware KVM, so Linux guests run in $lanes nested hosts"
   for ((lane = 0; lane < lanes; lane++)); do
@@ -159,27 +180,31 @@ have_hardware_kvm && ! $all || wanted+=(emulator)
 ! $all || wanted+=(ansible bochs cloud-image kubernetes test-images)
 start "Small kernel" "$scripts/fixtures.sh" small-kernel
 start "Guest images" "$scripts/fixtures.sh" "${wanted[@]}"
-[[ -n $filter ]] || "$scripts/lint.sh"
 timed "Building" build_tests
 export HUSK_BIN_DIR=${HUSK_BIN_DIR:-$target/debug}
 
 list_tests linux >"$work/queues/linux"
 if $all; then
-  list_tests slow | awk -v shared="$work/queues/slow-controller" '/\tcontroller::/ { print >shared; next } 1' |
-    split -l 1 - "$work/queues/slow-"
+  list_tests slow | awk -F'\t|::' -v queue="$work/queues/slow-" '
+    { print >(queue ($2 == "controller" || $2 == "intel" ? $2 : NR)) }'
 fi
 if grep -qs '' "$work"/queues/slow-*; then
   export HUSK_PACKAGE_DIR=$target/package
-  timed "Packaging" "$scripts/package.sh" "$HUSK_PACKAGE_DIR"
+  start "Packaging" when_idle "$scripts/package.sh" "$HUSK_PACKAGE_DIR"
 fi
 finish "Guest images"
 finish "Small kernel"
 
 timed "Unit and native tests" run_quick_tests
-if grep -qs '' "$work"/queues/*; then
+if [[ -v background[Packaging] ]]; then
+  finish "Packaging"
   # The programs that ship are tested too, and they are much quicker on an emulated processor.
-  [[ -z ${HUSK_PACKAGE_DIR:-} ]] || HUSK_BIN_DIR=$release
+  HUSK_BIN_DIR=$release
+fi
+[[ -n $filter ]] || start "Lints" run_lints
+if grep -qs '' "$work"/queues/*; then
   start "Tests with Linux guests" run_guest_tests
   finish "Tests with Linux guests"
 fi
+[[ -n $filter ]] || finish "Lints"
 report
