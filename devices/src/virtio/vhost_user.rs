@@ -4,8 +4,9 @@ use std::io::{self, Read, Write};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use event_manager::EventSet;
 use rustix::event::{PollFd, PollFlags, Timespec};
@@ -28,6 +29,9 @@ use crate::thread::ThreadRole;
 const PROTOCOL: u64 = VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits();
 /// A back end that takes longer than this over one message is cut off.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long a back end gets to answer the requests in its queues, before they are stopped anyway.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
+const DRAIN_POLL_INTERVAL: Duration = Duration::from_micros(200);
 
 /// The VMM's end of a connection. Its clones are the same connection.
 #[derive(Clone)]
@@ -137,6 +141,33 @@ fn ready(queues: &mut [Virtqueue]) -> impl Iterator<Item = (usize, &mut Virtqueu
     numbered.filter(|(_, queue)| queue.ring.ready())
 }
 
+/// Waits until the back end has answered all that the guest has asked.
+///
+/// If a queue with a request in it is stopped just as virtiofsd wakes up for it, virtiofsd spins
+/// for ever, and the share never works again.
+fn drain(queues: &mut [Virtqueue]) {
+    let deadline = Instant::now() + DRAIN_TIMEOUT;
+    for (
+        _,
+        Virtqueue {
+            ring, ram, kick, ..
+        },
+    ) in ready(queues)
+    {
+        let is_busy = || {
+            ring.avail_idx(&**ram, Ordering::Acquire).ok()
+                != ring.used_idx(&**ram, Ordering::Acquire).ok()
+        };
+        // The guest may have been paused just before its own kick.
+        if is_busy() {
+            kick.signal();
+        }
+        while is_busy() && Instant::now() < deadline {
+            std::thread::park_timeout(DRAIN_POLL_INTERVAL);
+        }
+    }
+}
+
 impl Backend for VhostUserBackend {
     const ROLE: ThreadRole = ThreadRole::Disk;
     const OFFLOADED: bool = true;
@@ -172,9 +203,15 @@ impl Backend for VhostUserBackend {
     }
 
     fn stop(&mut self, queues: &mut [Virtqueue]) -> Result<(), DeviceError> {
+        if !self.hung_up {
+            drain(queues);
+        }
         Ok(self.connection.with_timeout(|frontend| {
-            let stopped =
-                ready(queues).try_for_each(|(index, queue)| stop_vring(frontend, index, queue));
+            let stopped = ready(queues).try_for_each(|(index, queue)| {
+                // Or else a kick that the back end has yet to handle would reach the stopped queue.
+                frontend.set_vring_enable(index, false)?;
+                stop_vring(frontend, index, queue)
+            });
             queues.iter().take(1).for_each(mark_all_dirty);
             stopped
         })?)

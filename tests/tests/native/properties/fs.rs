@@ -117,6 +117,21 @@ proptest! {
     }
 }
 
+/// Pausing must not leave a request in a stopped queue, which can make virtiofsd spin.
+#[test]
+fn a_pause_lets_the_server_answer_first() {
+    let folder = scratch();
+    let mut rig = share(Wiring::Pci, &folder);
+    let [node, handle] = mount_and_create(&mut rig);
+    let write = [handle, 0, 8, 0, 0, 7].map(u64::to_le_bytes);
+    for _ in 0..100 {
+        offer(&mut rig, WRITE, node, write.as_flattened());
+        rig.pause();
+        assert!(rig.take(REQUESTS).is_some());
+        rig.resume();
+    }
+}
+
 /// The queues are virtiofsd's to check. The VMM's part is to get them back, whatever became of it.
 #[test]
 fn a_broken_queue_costs_the_guest_at_most_its_share() {
