@@ -153,9 +153,9 @@ fn a_pod_that_shares_the_hosts_namespaces_needs_a_flag() {
     let on_host = |unshare: &str, flags: &[&str]| {
         let script = format!(
             r#"unshare {unshare} sleep 1000 >/dev/null 2>&1 &
-            until pid=$(pgrep -nx sleep) && grep -qa '^sleep.1000.$' "/proc/$pid/cmdline"; do :; done
+            until pid=$(pgrep -fx 'sleep 1000'); do :; done
             status=0; "$@" --pod-pid "$pid" || status=$?
-            kill -9 "$pid"; exit "$status""#
+            kill -9 "$pid"; wait; exit "$status""#
         );
         wrapped(
             &["nsenter", "-t", &host.pid.to_string(), "-m", "-p", "-n"],
