@@ -119,6 +119,7 @@ fn serve(husk: &Husk) {
         "web"
     );
     assert!(page(8080) == contents);
+    husk.assert_exits("husk detach --name web disk0", 1, "which is its root");
 
     assert_eq!(
         guest("echo $FROM, $ALSO, $(hostname)"),
