@@ -79,7 +79,9 @@ fn use_the_subresources(vms: &Namespace) {
     vms.add_users();
     assert_eq!(vms.open("vmi/web/console", "viewer").err(), Some(403));
     in_guest(vms, "echo kept | dd of=/dev/vda conv=fsync");
-    vms.open("vmi/web/vnc", "editor").unwrap().expect("RFB 003");
+    let mut screen = vms.open("vmi/web/vnc", "editor").unwrap();
+    screen.expect("RFB 003");
+    screen.close();
     vms.open("vm/web/portforward/80", "editor")
         .unwrap()
         .expect(".");

@@ -253,3 +253,20 @@ impl VncSession {
         (self.unsent).extend(values.into_iter().flat_map(u16::to_be_bytes));
     }
 }
+
+#[test]
+fn a_client_gets_the_palette_each_time_that_it_chooses_one() {
+    let mut session = VncSession::default();
+    let mut exchange = |bytes: &[u8]| {
+        session.received.extend(bytes);
+        session.process(|| Frame::black(1, 1)).unwrap();
+        std::mem::take(&mut session.unsent)
+    };
+    exchange(b"RFB 003.003\n\x01");
+    let set_eight_bit_palette = [&[0, 0, 0, 0, 8, 8][..], &[0; 14]].concat();
+    for _ in 0..2 {
+        let answer = exchange(&set_eight_bit_palette);
+        assert_eq!(answer[..6], [SET_PALETTE, 0, 0, 0, 1, 0]);
+        assert_eq!(answer.len(), 6 + 256 * 6);
+    }
+}

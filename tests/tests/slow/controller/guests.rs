@@ -44,7 +44,9 @@ fn a_guest_is_reached_paused_and_moved_even_if_the_controller_dies() {
     console.expect("block-write: ok");
     console.send(SUM);
     let sum = first.stdout.line_after("block-sum: ");
-    node.open("vmi/vm/vnc", "editor").unwrap().expect("RFB 003");
+    let mut screen = node.open("vmi/vm/vnc", "editor").unwrap();
+    screen.expect("RFB 003");
+    screen.close();
     assert_contains(&call("unpause").unwrap_err(), "VMI is not paused");
     call("pause").unwrap();
     assert_contains(&call("pause").unwrap_err(), "VMI is already paused");

@@ -233,6 +233,13 @@ impl Websocket {
         }
         seen
     }
+
+    /// Ends the stream from this side. The server must answer, and not just hang up.
+    #[track_caller]
+    pub fn close(mut self) {
+        self.socket.close(None).unwrap();
+        while !self.socket.read().unwrap().is_close() {}
+    }
 }
 
 pub fn condition<'a>(object: &'a Value, kind: &str) -> &'a Value {
