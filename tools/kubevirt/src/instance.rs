@@ -161,7 +161,7 @@ fn container_fields(spec: &Mapping, ports: Vec<Value>) -> Map<String, Value> {
 fn check_other_fields(spec: &Mapping, context: &Context) {
     spec.get("architecture").one_of(&["amd64"]);
     let eviction = spec.get("evictionStrategy");
-    // A VM cannot migrate, so the first two mean just what happens.
+    // Nothing migrates a rendered pod, so for it the first two mean just what happens.
     let strategy = eviction.one_of(&["None", "LiveMigrateIfPossible", "LiveMigrate", "External"]);
     if matches!(strategy, Some("LiveMigrate" | "External")) && context.makes_pod {
         eviction.note("an eviction shuts the VM down; a PodDisruptionBudget can forbid that");

@@ -10,7 +10,7 @@ use crate::machine::{Devices, MachineVersion};
 
 pub fn read(devices: &Mapping, domain: &Domain, context: &Context) -> Devices {
     check_absent(devices);
-    // The VM always has vsock, and a change to its manifest never plugs a device in.
+    // The VM always has vsock, and its few free PCI slots cost too little to be worth turning off.
     devices.ignore(&["autoattachVSOCK", "disableHotplug"]);
     let display = devices.get("autoattachGraphicsDevice").flag();
     let display = display.unwrap_or(context.version != MachineVersion::V1);
