@@ -68,11 +68,9 @@ run_and_note() {
   sed -nE 's/^test (.*) \.\.\. (ok|FAILED)$/\2 \1/p' "$log" >>"$results"
 }
 
-# Tests wait a lot. What runs beside them under this gets only the time that they leave.
-when_idle() { chrt --idle 0 "$@"; }
-
+# The tests with Linux guests wait a lot, and the lints take only the time that they leave.
 run_lints() {
-  when_idle "$scripts/lint.sh" &>"$work/logs/lints" && return
+  chrt --idle 0 "$scripts/lint.sh" &>"$work/logs/lints" && return
   cat "$work/logs/lints"
   echo "FAILED lints" >"$work/results/lints"
 }
@@ -190,19 +188,16 @@ if $all; then
 fi
 if grep -qs '' "$work"/queues/slow-*; then
   export HUSK_PACKAGE_DIR=$target/package
-  start "Packaging" when_idle "$scripts/package.sh" "$HUSK_PACKAGE_DIR"
+  timed "Packaging" "$scripts/package.sh" "$HUSK_PACKAGE_DIR"
 fi
 finish "Guest images"
 finish "Small kernel"
 
 timed "Unit and native tests" run_quick_tests
-if [[ -v background[Packaging] ]]; then
-  finish "Packaging"
-  # The programs that ship are tested too, and they are much quicker on an emulated processor.
-  HUSK_BIN_DIR=$release
-fi
 [[ -n $filter ]] || start "Lints" run_lints
 if grep -qs '' "$work"/queues/*; then
+  # The programs that ship are tested too, and they are much quicker on an emulated processor.
+  [[ -z ${HUSK_PACKAGE_DIR:-} ]] || HUSK_BIN_DIR=$release
   start "Tests with Linux guests" run_guest_tests
   finish "Tests with Linux guests"
 fi
