@@ -147,20 +147,12 @@ fn ready(queues: &mut [Virtqueue]) -> impl Iterator<Item = (usize, &mut Virtqueu
 /// for ever, and the share never works again.
 fn drain(queues: &mut [Virtqueue]) {
     let deadline = Instant::now() + DRAIN_TIMEOUT;
-    for (
-        _,
-        Virtqueue {
-            ring, ram, kick, ..
-        },
-    ) in ready(queues)
-    {
-        let is_busy = || {
-            ring.avail_idx(&**ram, Ordering::Acquire).ok()
-                != ring.used_idx(&**ram, Ordering::Acquire).ok()
-        };
+    for (_, queue) in ready(queues) {
+        let (ring, ram, order) = (&queue.ring, &*queue.ram, Ordering::Acquire);
+        let is_busy = || ring.avail_idx(ram, order).ok() != ring.used_idx(ram, order).ok();
         // The guest may have been paused just before its own kick.
         if is_busy() {
-            kick.signal();
+            queue.kick.signal();
         }
         while is_busy() && Instant::now() < deadline {
             std::thread::park_timeout(DRAIN_POLL_INTERVAL);
