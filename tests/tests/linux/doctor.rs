@@ -2,13 +2,17 @@
 
 use husk_tests::*;
 
-const SELF_TEST: &str = "TMPDIR=$PWD/tmp husk doctor --self-test --timeout 5m";
+/// It gives up before the test does, so that a step which hangs shows its cause.
+fn self_test() -> String {
+    let seconds = wait_timeout().as_secs() * 3 / 4;
+    format!("TMPDIR=$PWD/tmp husk doctor --self-test --timeout {seconds}")
+}
 
 #[test]
 fn the_self_test_passes_each_step_and_leaves_nothing_behind() {
     let husk = Husk::installed(&[]);
     let mut doctor = Netns::new()
-        .enter(|| Process::spawn(&mut husk.command(&format!("mkdir tmp; {SELF_TEST}"))));
+        .enter(|| Process::spawn(&mut husk.command(&format!("mkdir tmp; {}", self_test()))));
     let steps = "versions boot serial vsock disk entropy snapshot migration add-disk add-vcpu \
                  add-memory shutdown network share bios";
     for step in steps.split(' ') {
@@ -23,7 +27,7 @@ fn the_self_test_passes_each_step_and_leaves_nothing_behind() {
 fn the_self_test_shows_why_a_guest_did_not_boot() {
     let husk = Husk::installed(&[]);
     husk.run("mkdir tmp; cd usr/share; rm husk; mkdir husk; seq 9999 >husk/vmlinux");
-    let output = husk.try_run(&format!("{SELF_TEST} --json"));
+    let output = husk.try_run(&format!("{} --json", self_test()));
     let findings: Vec<Value> = serde_json::from_str(&output.stdout).unwrap();
     let last = findings.last().unwrap();
     assert_eq!([&last["check"], &last["level"]], ["boot", "problem"]);

@@ -94,12 +94,15 @@ fn pattern(seed: u8) -> Vec<u8> {
 
 /// A disk whose boot sector writes `text` to the serial port, and halts.
 fn boot_disk(text: &str) -> Vec<u8> {
+    /// SeaBIOS prints the end of its last line at a timer tick, which would land in the text.
+    const DISABLE_INTERRUPTS: u8 = 0xfa;
     const MOV_DX_COM1: [u8; 3] = [0xba, 0xf8, 0x03];
     const MOV_AL: u8 = 0xb0;
     const OUT_DX_AL: u8 = 0xee;
     const HALT_FOR_EVER: [u8; 3] = [0xf4, 0xeb, 0xfd];
     const SIGNATURE: [u8; 2] = [0x55, 0xaa];
-    let mut disk = Vec::from(MOV_DX_COM1);
+    let mut disk = vec![DISABLE_INTERRUPTS];
+    disk.extend(MOV_DX_COM1);
     disk.extend(text.bytes().flat_map(|byte| [MOV_AL, byte, OUT_DX_AL]));
     disk.extend(HALT_FOR_EVER);
     disk.resize(510, 0);
