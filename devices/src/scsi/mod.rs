@@ -38,6 +38,10 @@ impl LogicalUnit {
         Self { identity, state }
     }
 
+    pub fn is_cdrom(&self) -> bool {
+        self.identity.is_cdrom
+    }
+
     /// `size` is that of the image in bytes, or 0 if there is none.
     pub fn execute(&mut self, cdb: Cdb, data_out: &Buffers<'_>, size: u64) -> Outcome {
         const ONLY_WELL_KNOWN_UNITS: u8 = 1;

@@ -46,7 +46,6 @@ pub struct Scsi {
     worker: Worker<ScsiQueues>,
     image: Image,
     limiter: Arc<Mutex<Limiter>>,
-    is_cdrom: bool,
     needs_flushes: bool,
     use_ring: bool,
 }
@@ -84,7 +83,6 @@ impl Scsi {
             worker: Worker::spawn(&context, context.name.clone(), backend)?,
             image,
             limiter,
-            is_cdrom: config.cdrom,
             needs_flushes,
             use_ring: drive::uses_ring(config),
         })
@@ -105,13 +103,10 @@ impl ImageDrive for Scsi {
 
     fn grow(&self, size: Option<u64>) -> io::Result<()> {
         let before = self.image.disk.size();
-        match self.image.disk.grow(size)? {
-            after if after == before => {}
-            // A disc never grows, so to the guest this is another one.
-            _ if self.is_cdrom => self
-                .worker
-                .post(|queues, _| queues.unit.change_medium(true)),
-            _ => self.worker.post(|queues, _| queues.announce_capacity()),
+        let after = self.image.disk.grow(size)?;
+        if after != before {
+            self.worker
+                .post(move |queues, _| queues.announce_size(after));
         }
         Ok(())
     }
@@ -119,14 +114,12 @@ impl ImageDrive for Scsi {
     fn replace(&mut self, mut image: Image) -> io::Result<()> {
         let engine = drive::new_engine(&image, self.use_ring)?;
         image.locks.take_over_from(&mut self.image.locks)?;
-        let (is_cdrom, has_disc) = (self.is_cdrom, image.disk.size() > 0);
+        let size = image.disk.size();
         self.worker.call(move |queues, poller| {
-            if is_cdrom {
+            if queues.unit.is_cdrom() {
                 queues.drive.give_up_on_failed();
-                queues.unit.change_medium(has_disc);
-            } else {
-                queues.announce_capacity();
             }
+            queues.announce_size(size);
             queues.drive.set_engine(engine, poller)
         })??;
         self.image = image;

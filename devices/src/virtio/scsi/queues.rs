@@ -72,10 +72,16 @@ impl ScsiQueues {
         }
     }
 
-    /// Tells the guest both by an event, for which Linux rescans, and at its next command.
-    pub(super) fn announce_capacity(&mut self) {
-        self.unit.raise_attention(Sense::CAPACITY_CHANGED);
-        self.capacity_changed = true;
+    /// Tells the guest that the image has grown, or is another one.
+    pub(super) fn announce_size(&mut self, size: u64) {
+        if self.unit.is_cdrom() {
+            // A disc never grows, so to the guest this is another one.
+            self.unit.change_medium(size > 0);
+        } else {
+            // It hears both by an event, for which Linux rescans, and at its next command.
+            self.unit.raise_attention(Sense::CAPACITY_CHANGED);
+            self.capacity_changed = true;
+        }
     }
 
     fn serve_requests(&mut self, queue: &mut Virtqueue) -> Result<(), DeviceError> {
