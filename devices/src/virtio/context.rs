@@ -104,6 +104,14 @@ impl DeviceContext {
         }
     }
 
+    /// For a driver that was saved while it set the device up. The state does not say whether it
+    /// missed a change, and an interrupt too many does no harm.
+    pub(super) fn assume_missed_change(&self) {
+        *lock(&self.driver) = Driver::Absent {
+            missed_change: true,
+        };
+    }
+
     /// Forgets the driver, and a failure.
     pub(super) fn reset(&self) {
         *lock(&self.driver) = Driver::Absent {

@@ -192,6 +192,11 @@ impl Rig {
         self.set(self.layout().status, 0);
     }
 
+    /// The first thing that a driver does after its reset.
+    pub fn acknowledge(&self) {
+        self.set(self.layout().status, VIRTIO_CONFIG_S_ACKNOWLEDGE);
+    }
+
     /// What a driver does after its reset.
     pub fn set_up(&mut self, wanted: u64) {
         let at = self.layout();

@@ -118,6 +118,8 @@ impl Core {
         *lock(&inputs.context.failure) = state.failure.take();
         if state.status & VIRTIO_CONFIG_S_DRIVER_OK != 0 {
             inputs.context.driver_is_ready();
+        } else if state.status != 0 {
+            inputs.context.assume_missed_change();
         }
         inputs.context.interrupt.get_or_init(|| interrupt.clone());
         Ok(Self {

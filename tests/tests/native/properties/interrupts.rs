@@ -34,6 +34,20 @@ fn a_restored_device_knows_that_it_has_a_driver() {
 }
 
 #[test]
+fn a_driver_that_was_saved_during_its_setup_hears_of_an_earlier_change() {
+    let mut rig = Rig::new(Wiring::Pci, catalog::mem());
+    rig.reset();
+    rig.acknowledge();
+    resize(&rig, 4);
+    let saved = rig.save();
+    rig.restore(&saved).unwrap();
+    rig.resume();
+    assert_eq!(rig.interrupt_status(), 0);
+    rig.set_up(u64::MAX);
+    assert_eq!(rig.interrupt_status(), CONFIGURATION_CHANGED);
+}
+
+#[test]
 fn turning_bus_mastering_off_withdraws_an_interrupt() {
     const COMMAND: u8 = 4;
     let (memory, bus_master) = (2, 4);
