@@ -811,6 +811,7 @@ components:
         bus: {type: string, enum: [virtio, scsi], x-husk: true}
         cdrom: {type: boolean, x-husk: true}
         shareable: {type: boolean, x-husk: true}
+        fixed: {type: boolean, x-husk: true}
     DriveOverride:
       type: object
       required: [drive_id, path_on_host]

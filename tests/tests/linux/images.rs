@@ -119,7 +119,11 @@ fn serve(husk: &Husk) {
         "web"
     );
     assert!(page(8080) == contents);
-    husk.assert_exits("husk detach --name web disk0", 1, "which is its root");
+    husk.assert_exits(
+        "husk detach --name web disk0",
+        1,
+        "is a root device or a fixed drive",
+    );
 
     assert_eq!(
         guest("echo $FROM, $ALSO, $(hostname)"),

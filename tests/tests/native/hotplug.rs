@@ -137,6 +137,9 @@ fn what_cannot_be_plugged_or_unplugged_is_refused_with_its_kind_and_changes_noth
     refused(put("a", "root"), "busy", "is using it");
     refused(put("root", "a"), "wrong_state", "remove it first");
     refused(delete("root"), "invalid", "root device");
+    let (method, path, mut fixed) = put("a", "a");
+    fixed["fixed"] = true.into();
+    refused((method, path, fixed), "invalid", "fixed drive");
     refused(delete("a"), "not_found", "no device block:a");
     vmm.api.put("/drives/a", drive("a", "a"));
     refused(put("b", "b"), "invalid", "max_device_count");

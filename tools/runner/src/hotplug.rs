@@ -2,10 +2,9 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail};
 use launcher::NetworkRequest;
 use launcher::protocol::{receive, send};
-use protocol::modules::ROOT_VARIABLE;
 use spec::{DriveUpdate, ErrorKind, Medium, Unplug, VmConfig};
 
 use crate::cdrom;
@@ -64,10 +63,6 @@ pub fn detach(vm: &Vm, id: &str, timeout: Duration, force: bool) -> Result<()> {
     let Some((route, _)) = devices.iter().find(|(_, found)| *found == id) else {
         return Err(no_such(vm, "device", id, devices.iter().map(|(_, id)| *id)));
     };
-    ensure!(
-        image_disk(&config) != Some(id),
-        "{id} holds the VM's image, which is its root, so it cannot be detached"
-    );
     match vm
         .api
         .delete(&format!("/{route}/{id}"), &wait(timeout, force))
@@ -82,14 +77,6 @@ pub fn detach(vm: &Vm, id: &str, timeout: Duration, force: bool) -> Result<()> {
     // A VM that it did not start has nothing to free.
     let _ = ask_husk_run(vm, &DeviceRequest::Prune);
     Ok(())
-}
-
-/// The drive of `--image`. The agent mounts it, so the VMM does not know it for a root device.
-fn image_disk(config: &VmConfig) -> Option<&str> {
-    let arguments = config.boot_source.as_ref()?.boot_args.as_ref()?;
-    let mut assignments = arguments.split(' ').filter_map(|word| word.split_once('='));
-    assignments.find(|(name, _)| *name == ROOT_VARIABLE)?;
-    Some(&config.drives.first()?.drive_id)
 }
 
 /// Puts `disc` in the CD-ROM drive `id`, or in the VM's only one, and gives the drive's id.

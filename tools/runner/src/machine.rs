@@ -87,6 +87,14 @@ pub fn prepare(
         let is_image = matches!(first.source, DiskSource::Images(_));
         drives[0].is_root_device = !names_root && is_image && !first.cdrom;
     }
+    // The agent mounts an image, so the VMM cannot tell that its drive is the root.
+    if let Boot::Kernel(Kernel {
+        root: Some(Root::Image),
+        ..
+    }) = &plan.boot
+    {
+        drives[0].fixed = true;
+    }
     // Busy polling on the only CPU would take it from the guest. This is decided here because
     // the jailed VMM cannot read the cgroup's CPU quota.
     let has_one_cpu = std::thread::available_parallelism().is_ok_and(|count| count.get() < 2);

@@ -50,6 +50,9 @@ pub struct Drive {
     /// Other VMs that say the same may write the raw image at the same time.
     #[serde(default, skip_serializing_if = "is_default")]
     pub shareable: bool,
+    /// It cannot be plugged or unplugged once the VM has started. A root device never can.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub fixed: bool,
 }
 
 impl Drive {

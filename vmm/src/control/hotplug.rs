@@ -317,7 +317,7 @@ fn hotpluggable<'a>(config: &'a VmConfig, id: &str) -> Result<DeviceConfig<'a>> 
     )?;
     ensure!(
         device.is_hotpluggable(),
-        "{id} is a root device, which cannot be plugged or unplugged once the VM has started"
+        "{id} is a root device or a fixed drive, so it cannot be plugged or unplugged once the VM has started"
     );
     Ok(device)
 }

@@ -93,7 +93,7 @@ impl<'a> DeviceConfig<'a> {
     /// A root device is not, because the kernel's command line names it at every boot.
     pub fn is_hotpluggable(self) -> bool {
         match self {
-            Self::Drive(drive) => !drive.is_root_device,
+            Self::Drive(drive) => !drive.is_root_device && !drive.fixed,
             Self::Pmem(pmem) => !pmem.root_device,
             Self::Net(_) | Self::Filesystem(_) => true,
             _ => false,

@@ -109,6 +109,7 @@ fn drive(own: &Drive, theirs: &Drive) -> Result<Drive> {
     let mut drive = Drive {
         drive_id: theirs.drive_id.clone(),
         is_root_device: theirs.is_root_device,
+        fixed: theirs.fixed,
         partuuid: theirs.partuuid.clone(),
         cache_type: theirs.cache_type,
         rate_limiter: own.rate_limiter.or(theirs.rate_limiter),
