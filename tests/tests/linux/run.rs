@@ -44,14 +44,14 @@ fn a_distributions_kernel_gets_its_modules_and_a_plain_user_is_told_what_confine
         "cp -L $FIXTURES/stock-kernel/vmlinux .; mkdir modules programs run; chown 4242 run scratch
          mount --bind $FIXTURES/stock-kernel/modules modules; mount --bind $(dirname $(command -v husk)) programs
          mount -t tmpfs none scratch; mknod -m 666 scratch/kvm c 10 232; mount --bind scratch/kvm /dev/kvm
-         {user} programs/husk run --kernel vmlinux --modules modules --rootfs root --disk size=1M \
-           -- sh -c 'cat /sys/module/vmw_vsock_virtio_transport/initstate /sys/block/vda/size; fallocate -l 300M /large'"
+         {user} programs/husk run --kernel vmlinux --modules modules --rootfs root --disk size=1M --watchdog reset \
+           -- sh -c 'cat /sys/module/vmw_vsock_virtio_transport/initstate /sys/block/vda/size; ls /dev/watchdog; fallocate -l 300M /large'"
     );
     std::fs::write(husk.path("script"), line).unwrap();
     let outcome = husk.try_run("unshare --mount sh -e script");
     assert_eq!(
         (outcome.code, &*outcome.stdout),
-        (0, "live\n2048\n"),
+        (0, "live\n2048\n/dev/watchdog\n"),
         "{outcome:#?}"
     );
     assert_contains(&outcome.stderr, "confined by Landlock");

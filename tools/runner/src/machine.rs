@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use protocol::modules::{FS_DRIVERS, ROOT_DRIVERS, ROOT_VARIABLE, SCSI_DRIVERS};
+use protocol::modules::{FS_DRIVERS, ROOT_DRIVERS, ROOT_VARIABLE, SCSI_DRIVERS, WATCHDOG_DRIVERS};
 use spec::{BootSource, ConsoleConfig, ConsolePort, Entropy, MachineConfig};
 use spec::{MemoryHotplug, OnReset, VmConfig, Vsock, limits};
 
@@ -258,6 +258,9 @@ fn pack(
     }
     if plan.needs_shared_memory() {
         more_drivers.extend(FS_DRIVERS);
+    }
+    if plan.watchdog.is_some() {
+        more_drivers.extend(WATCHDOG_DRIVERS);
     }
     let (folder, name) = match root {
         Root::Folder(folder) => (Some(&**folder), format!("{} (packed)", folder.display())),

@@ -24,6 +24,8 @@ const DRIVERS: [&str; 13] = [
 pub const SCSI_DRIVERS: [&str; 4] = ["virtio_scsi", "sd_mod", "sr_mod", "isofs"];
 /// Likewise for shared folders.
 pub const FS_DRIVERS: [&str; 1] = ["virtiofs"];
+/// Likewise for the watchdog.
+pub const WATCHDOG_DRIVERS: [&str; 1] = ["i6300esb"];
 /// Likewise for a root on a disk. ext4 needs the checksum without depending on its module.
 pub const ROOT_DRIVERS: [&str; 2] = ["crc32c_generic", "ext4"];
 /// The variable, on the kernel's command line, that names an ext4 disk for init to make the root.

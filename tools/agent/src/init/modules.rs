@@ -5,7 +5,8 @@ use std::io::{self, BufReader};
 use std::path::{Path, PathBuf};
 
 use protocol::modules::{
-    FS_DRIVERS, PACKED_FOLDER, ROOT_DRIVERS, SCSI_DRIVERS, load_order_of, load_order_with,
+    FS_DRIVERS, PACKED_FOLDER, ROOT_DRIVERS, SCSI_DRIVERS, WATCHDOG_DRIVERS, load_order_of,
+    load_order_with,
 };
 use rustix::io::Errno;
 use rustix::system::{finit_module, init_module, uname};
@@ -18,7 +19,13 @@ const KERNEL_UNPACKS: i32 = 4;
 
 pub fn load_all() {
     // `husk run` packs these only for a VM that needs them.
-    let optional = [&SCSI_DRIVERS[..], &FS_DRIVERS, &ROOT_DRIVERS].concat();
+    let optional = [
+        &SCSI_DRIVERS[..],
+        &FS_DRIVERS,
+        &WATCHDOG_DRIVERS,
+        &ROOT_DRIVERS,
+    ]
+    .concat();
     for (folder, more) in [
         (PathBuf::from(PACKED_FOLDER), optional),
         (installed_folder(), Vec::new()),
