@@ -14,7 +14,7 @@ fn the_self_test_passes_each_step_and_leaves_nothing_behind() {
     let mut doctor = Netns::new()
         .enter(|| Process::spawn(&mut husk.command(&format!("mkdir tmp; {}", self_test()))));
     let steps = "versions boot serial vsock disk entropy snapshot migration add-disk add-vcpu \
-                 add-memory shutdown network share bios";
+                 add-memory shutdown watchdog network share bios uefi-boot";
     for step in steps.split(' ') {
         doctor.stdout.expect(&format!("ok       {step:11} "));
     }

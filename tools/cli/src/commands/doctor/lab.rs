@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::Read;
 use std::path::PathBuf;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -80,12 +80,15 @@ impl Lab {
     /// Repeats `attempt` until it succeeds, or the VM `name` has ended.
     pub fn wait_for(&mut self, name: &str, attempt: impl Fn(&Self) -> Result<()>) -> Result<()> {
         let start = Instant::now();
-        while let Err(error) = attempt(self) {
+        loop {
+            // Asked first, because what is waited for may be the last thing that the VM does.
+            let ended = self.exit_status(name)?;
+            let Err(error) = attempt(self) else {
+                return Ok(());
+            };
             self.ensure_not_interrupted()?;
-            for (_, child) in self.vms.iter_mut().filter(|vm| vm.0 == name) {
-                if let Some(status) = child.try_wait()? {
-                    bail!("`husk run` has ended ({status})");
-                }
+            if let Some(status) = ended {
+                bail!("`husk run` has ended ({status})");
             }
             if start.elapsed() > self.timeout {
                 let waited = humantime::format_duration(self.timeout);
@@ -93,7 +96,12 @@ impl Lab {
             }
             thread::sleep(POLL_INTERVAL.max(start.elapsed() / 8));
         }
-        Ok(())
+    }
+
+    fn exit_status(&mut self, name: &str) -> Result<Option<ExitStatus>> {
+        let (_, child) = (self.vms.iter_mut().find(|vm| vm.0 == name))
+            .with_context(|| format!("the VM {name} was not started"))?;
+        Ok(child.try_wait()?)
     }
 
     pub fn ensure_not_interrupted(&self) -> Result<()> {

@@ -5,7 +5,8 @@ use std::io::Read;
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use runner::firmware::Ovmf;
 use runner::locate;
 use runner::text::sanitize;
 
@@ -23,7 +24,7 @@ const NOTE: &str = "/note";
 type Step = fn(&mut SelfTest) -> Result<String>;
 
 /// Each step's name, and the package that it needs.
-const STEPS: [(&str, Option<&str>, Step); 14] = [
+const STEPS: [(&str, Option<&str>, Step); 16] = [
     ("boot", None, SelfTest::boot),
     ("serial", None, SelfTest::serial),
     ("vsock", None, SelfTest::vsock),
@@ -35,9 +36,11 @@ const STEPS: [(&str, Option<&str>, Step); 14] = [
     ("add-vcpu", None, SelfTest::add_vcpu),
     ("add-memory", None, SelfTest::add_memory),
     ("shutdown", None, SelfTest::shutdown),
+    ("watchdog", None, SelfTest::watchdog),
     ("network", Some("passt"), SelfTest::network),
     ("share", Some("virtiofsd"), SelfTest::share),
     ("bios", Some("seabios"), SelfTest::bios),
+    ("uefi-boot", Some("ovmf"), SelfTest::uefi),
 ];
 
 /// Reports each step as it ends. A step that fails does not stop the others, unless it is the boot.
@@ -77,6 +80,7 @@ pub fn run(
 fn is_installed(package: &str) -> bool {
     match package {
         "seabios" => locate::bios().and(locate::video_bios()).is_ok(),
+        "ovmf" => Ovmf::find(false).is_ok(),
         helper => !locate::helpers(helper).is_empty(),
     }
 }
@@ -123,12 +127,8 @@ impl SelfTest {
 
     fn serial(&mut self) -> Result<String> {
         const GREETING: &str = "Hello from the self-test";
-        let vm = self.vm;
-        (self.lab).write(vm, "/dev/kmsg", format!("<2>{GREETING}\n").as_bytes())?;
-        self.lab.wait_for(vm, |lab| {
-            ensure!(lab.log(vm).contains(GREETING), "the console is silent");
-            Ok(())
-        })?;
+        (self.lab).write(self.vm, "/dev/kmsg", format!("<2>{GREETING}\n").as_bytes())?;
+        self.expect_on_console(GREETING)?;
         Ok("the kernel's messages reach the console".into())
     }
 
@@ -204,11 +204,22 @@ impl SelfTest {
         Ok("the guest powered off when asked".into())
     }
 
+    fn watchdog(&mut self) -> Result<String> {
+        let vm = self.next_vm("watchdog");
+        let flags = "--network none --watchdog power-off --append i6300esb.heartbeat=2";
+        self.lab.start(vm, &format!("{SMALL_VM} {flags}"))?;
+        (self.lab.read(vm, "/sys/class/watchdog/watchdog0/dev"))
+            .context("the guest found no watchdog; its kernel needs the driver i6300esb")?;
+        // This starts it. On a slow host it may power the guest off before the agent has answered.
+        let _ = self.lab.write(vm, "/dev/watchdog", b"\n");
+        self.expect_on_console("watchdog has expired")?;
+        Ok("the watchdog expired when the guest stopped reloading it".into())
+    }
+
     /// Nothing listens in the guest, so its kernel answers a connection with a reset.
     fn network(&mut self) -> Result<String> {
         let address = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?;
-        self.vm = "network";
-        let vm = self.vm;
+        let vm = self.next_vm("network");
         (self.lab).start(vm, &format!("{SMALL_VM} -p {address}:9"))?;
         self.lab.wait_for(vm, |lab| {
             let mut stream = TcpStream::connect(address)?;
@@ -228,8 +239,7 @@ impl SelfTest {
     fn share(&mut self) -> Result<String> {
         fs::create_dir(self.lab.path("shared"))?;
         fs::write(self.lab.path("shared/in"), pattern(5))?;
-        self.vm = "share";
-        let vm = self.vm;
+        let vm = self.next_vm("share");
         (self.lab).start(vm, &format!("{SMALL_VM} --network none -v shared:/shared"))?;
         (self.lab).wait_for(vm, |lab| lab.read(vm, "/shared/in").map(drop))?;
         self.expect_pattern(vm, "/shared/in", 5)?;
@@ -243,22 +253,41 @@ impl SelfTest {
     fn bios(&mut self) -> Result<String> {
         const GREETING: &str = "Hello from the boot sector\n";
         fs::write(self.lab.path("boot.raw"), boot_disk(GREETING))?;
-        self.vm = "bios";
-        let vm = self.vm;
+        let vm = self.next_vm("bios");
         (self.lab).spawn(
             vm,
             "--disk boot.raw,bus=scsi --display --memory 64M --network none",
         )?;
-        self.lab.wait_for(vm, |lab| {
-            ensure!(
-                lab.log(vm).contains(GREETING),
-                "the boot sector has not run"
-            );
-            Ok(())
-        })?;
+        self.expect_on_console(GREETING)?;
         self.lab
             .husk(&format!("screenshot --name {vm} screen.png"))?;
         Ok("SeaBIOS booted a SCSI disk, in a VM with a screen".into())
+    }
+
+    /// The disk is blank, so OVMF gets as far as saying that it cannot boot from it.
+    fn uefi(&mut self) -> Result<String> {
+        let vm = self.next_vm("uefi");
+        (self.lab).spawn(
+            vm,
+            "--firmware uefi --disk size=1M --memory 128M --network none",
+        )?;
+        self.expect_on_console("BdsDxe: failed to load")?;
+        Ok("OVMF started, and tried its disk".into())
+    }
+
+    /// Stops the VM of the earlier steps, if it still runs, so that a small host has room.
+    fn next_vm(&mut self, name: &'static str) -> &'static str {
+        let _ = self.lab.husk(&format!("stop --force {}", self.vm));
+        self.vm = name;
+        name
+    }
+
+    fn expect_on_console(&mut self, text: &str) -> Result<()> {
+        let vm = self.vm;
+        self.lab.wait_for(vm, |lab| {
+            ensure!(lab.log(vm).contains(text), "the console lacks {text:?}");
+            Ok(())
+        })
     }
 
     fn husk_with_timeout(&self, command: &str, words: &str) -> Result<String> {
