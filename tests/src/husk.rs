@@ -8,7 +8,9 @@ use std::process::{Child, Command};
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use rustix::termios::{Winsize, tcgetattr, tcsetwinsize};
 
-use crate::{Process, Stream, TempDir, Value, fixture, program, scratch, test_guest, wait_for};
+use crate::{
+    Process, Stream, TempDir, Value, fixture, program, scratch, test_guest, wait_for, wait_until,
+};
 
 /// A temporary folder in which a test runs `husk` command lines. It has a runtime folder and a
 /// scratch folder of its own, so it sees no other test's VMs.
@@ -145,7 +147,23 @@ impl Husk {
     /// Asserts that the runtime folder and the scratch folder are empty.
     #[track_caller]
     pub fn assert_nothing_is_left(&self) {
-        assert_eq!(self.run("find run scratch -mindepth 1"), "");
+        // A VM counts as gone once its lock is, a moment before its empty folder goes.
+        assert_eq!(
+            self.run("find run -mindepth 2; find scratch -mindepth 1"),
+            ""
+        );
+        wait_until("an empty runtime folder", || {
+            self.run("ls -A run").is_empty()
+        });
+    }
+
+    /// A guest prints a moment before its VMM reports that it runs.
+    pub fn await_running(&self, name: &str) {
+        wait_until("the VM to run", || {
+            self.try_run(&format!("husk probe --name {name} --running"))
+                .code
+                == 0
+        });
     }
 }
 

@@ -103,11 +103,15 @@ impl Client {
 
     /// The recent events, then each new one, until the VMM ends or the timeout passes without one.
     pub fn events(&self) -> Result<impl Iterator<Item = Event> + use<>> {
-        let body = self.request("GET", "/events").call()?.body();
-        Ok(BufReader::new(body)
-            .lines()
-            .map_while(io::Result::ok)
-            .filter_map(|line| serde_json::from_str(&line).ok()))
+        Ok(events_in(self.request("GET", "/events").call()?))
+    }
+
+    /// The recent events. Nothing marks their end, so it is taken to be the first `gap` without
+    /// one. The timeout is for the first, which a busy host may be slow to send.
+    pub fn recent_events(&self, gap: Duration) -> Result<impl Iterator<Item = Event> + use<>> {
+        let response = self.request("GET", "/events").call()?;
+        let socket = response.socket().try_clone()?;
+        Ok(events_in(response).inspect(move |_| drop(socket.set_read_timeout(Some(gap)))))
     }
 
     /// A `PUT` that turns its connection into a stream of `protocol`.
@@ -123,4 +127,11 @@ impl Client {
             .header("Upgrade", protocol);
         Ok(request.json(body)?.call()?.into_connection())
     }
+}
+
+fn events_in(response: Response) -> impl Iterator<Item = Event> {
+    BufReader::new(response.body())
+        .lines()
+        .map_while(io::Result::ok)
+        .filter_map(|line| serde_json::from_str(&line).ok())
 }

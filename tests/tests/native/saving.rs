@@ -334,8 +334,8 @@ fn a_vm_is_healthy_all_through_its_resets() {
 #[test]
 fn a_liveness_probe_passes_only_while_the_vm_is_paused() {
     let husk = Husk::new();
-    let mut run = husk.spawn(&format!("{RUN} -m 16"));
-    run.ask("date");
+    let _run = husk.spawn(&format!("{RUN} -m 16 --name vm"));
+    husk.await_running("vm");
     husk.assert_exits(
         "husk probe --pass-if-paused --ping",
         3,
@@ -344,6 +344,13 @@ fn a_liveness_probe_passes_only_while_the_vm_is_paused() {
     husk.run("husk pause");
     husk.run("husk probe --pass-if-paused --ping; husk probe --pass-if-paused -- true");
     husk.assert_exits("husk probe --ping", 3, "paused");
+
+    // On a busy host the VMM is slow to say that the VM is paused.
+    let mut proxy = husk.spawn(
+        "socat -d -d UNIX-LISTEN:slow.sock,fork SYSTEM:'sleep 0.5; exec socat - run/vm/api.sock'",
+    );
+    proxy.stderr.expect("listening");
+    husk.run("husk probe --api-sock slow.sock --pass-if-paused --ping --timeout 1m");
 }
 
 #[test]

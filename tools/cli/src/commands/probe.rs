@@ -99,6 +99,7 @@ pub fn run(options: &Options) -> u8 {
 
 fn probe_once(options: &Options, timeout: Duration) -> ProbeResult {
     let began_ms = UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
+    let deadline = Instant::now() + timeout;
     let result = check(options, timeout).unwrap_or_else(|error| {
         let failure = match error.downcast_ref().and_then(client::Error::agent_kind) {
             None | Some(FaultKind::Unreachable | FaultKind::BadReply) => ProbeFailure::Unreachable,
@@ -112,7 +113,7 @@ fn probe_once(options: &Options, timeout: Duration) -> ProbeResult {
     let is_excused = |failure| match failure {
         // A frozen guest's agent refuses all but a few commands.
         ProbeFailure::Impossible if is_frozen(options, timeout) => true,
-        _ => was_paused_since(options, began_ms),
+        _ => was_paused_since(options, began_ms, deadline),
     };
     result.filter(|(failure, _)| !(options.pass_if_paused && is_excused(*failure)))
 }
@@ -123,12 +124,15 @@ fn is_frozen(options: &Options, timeout: Duration) -> bool {
 }
 
 /// Whether the VM is paused, or was since `time_ms`. Even a short pause can make a check time out.
-fn was_paused_since(options: &Options, time_ms: u64) -> bool {
+fn was_paused_since(options: &Options, time_ms: u64, deadline: Instant) -> bool {
     let Ok(vm) = options.target.find_now() else {
         return false;
     };
-    let api = vm.api.with_timeout(PAUSE_QUERY_TIMEOUT);
-    // The stream of events ends at the time-out, once the recent ones have come.
+    // No answer counts as no pause, so a busy VMM gets all the time that the check has left.
+    let api = || {
+        let left = deadline.saturating_duration_since(Instant::now());
+        vm.api.with_timeout(left.max(PAUSE_QUERY_TIMEOUT))
+    };
     let tells_of_a_pause = |event: Event| {
         event.time_ms >= time_ms
             && match event.kind {
@@ -137,15 +141,15 @@ fn was_paused_since(options: &Options, time_ms: u64) -> bool {
             }
     };
     let is_changing_hands = || {
-        migration::status(&api).is_some_and(|status| match status.direction {
+        migration::status(&api()).is_some_and(|status| match status.direction {
             MigrationDirection::Send => status.phase == MigrationPhase::Switchover,
             MigrationDirection::Receive => status.phase.is_active(),
         })
     };
-    api.state().is_ok_and(|state| state == VmState::Paused)
+    api().state().is_ok_and(|state| state == VmState::Paused)
         || is_changing_hands()
-        || api
-            .events()
+        || api()
+            .recent_events(PAUSE_QUERY_TIMEOUT)
             .is_ok_and(|mut events| events.any(tells_of_a_pause))
 }
 
