@@ -23,7 +23,10 @@ fn api(husk: &Husk) -> Api {
 
 /// What works alike with both agents.
 fn check_common(husk: &Husk, agent: &str) {
-    let status = husk.json("husk status --json");
+    // `husk status` gives the agent 5 s, which a guest that is still booting may exceed.
+    let status = wait_for("the agent's name", || {
+        Some(husk.json("husk status --json")).filter(|it| it["agent"]["agent"].is_string())
+    });
     assert_eq!(status["agent"]["agent"], agent, "{status:#}");
     let info = api(husk).get("/agent/info?timeout_ms=120000");
     assert_eq!(info["os"]["id"], "busybox", "{info:#}");

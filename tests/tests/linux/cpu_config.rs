@@ -77,9 +77,10 @@ fn the_pit_stops_reinjecting_on_amd_alone() {
     let husk = Husk::new();
     let boot = json!({"boot-source": {"kernel_image_path": test_guest(), "boot_args": "do=spin"}});
     std::fs::write(husk.path("vm.json"), boot.to_string()).unwrap();
+    // In one file for all threads, strace splits a call's line when another thread makes one.
     let calls = husk.run(
-        "strace -f -o calls -e ioctl husk-vmm --no-api --config-file vm.json >out & until grep -q ready out; do sleep 0.2; done
-         sleep 3; kill $(cat /proc/$!/task/$!/children); wait; grep -c 'KVM_REINJECT_CONTROL.* = 0' calls || true",
+        "strace -ff -o calls -e ioctl husk-vmm --no-api --config-file vm.json >out & until grep -q ready out; do sleep 0.2; done
+         sleep 3; kill $(cat /proc/$!/task/$!/children); wait; cat calls.* | grep -c 'KVM_REINJECT_CONTROL.* = 0' || true",
     );
     assert_eq!(calls, shell("grep -cm1 -w svm /proc/cpuinfo || true"));
 }

@@ -45,7 +45,7 @@ fn a_cached_kernel_is_still_at_a_random_address_and_outlives_its_cache() {
     husk.run("husk reboot --name clone");
     wait_until("the clone's second boot", || {
         let outcome = husk.try_run(boot_id);
-        outcome.code == 0 && outcome.stdout != before
+        outcome.code == 0 && outcome.stdout.trim_end() != before
     });
     husk.run("husk stop --force clone");
 }

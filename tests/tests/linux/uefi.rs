@@ -69,7 +69,7 @@ fn secure_boot_runs_only_signed_loaders_and_a_viewer_types_into_grub_and_a_login
     vm.stdout.expect("guest: ready");
     vm.send(
         "dmesg | grep -o 'Secure boot .*'; tar -xf /dev/vdc; insmod tablet.ko; passwd -d root
-         setsid getty 38400 tty1 & until pidof getty; do sleep 1; done; sleep 1; echo '<ready>'\n",
+         setsid getty 38400 tty1 & until grep -q login: /dev/vcs1; do sleep 1; done; echo '<ready>'\n",
     );
     assert_contains(&vm.stdout.expect("<ready>"), "Secure boot enabled");
     viewer.type_line("root");

@@ -53,6 +53,7 @@ fn a_clone_has_the_disks_that_were_attached_and_grown_and_not_those_that_were_de
     assert_eq!(husk.run("ls saved | grep -c file-"), "1");
     let mut clone = husk.spawn("husk run --from-snapshot saved --name clone");
     assert_eq!(clone.ask(whole), sum);
+    husk.await_running("clone");
     assert_eq!(ids(&husk, "clone", "disks"), ["disk1"]);
 
     // A clone can be changed and saved in turn.
@@ -204,6 +205,7 @@ fn a_tap_can_take_the_place_of_another_and_a_clone_gets_it() {
     wait_until("the tap to be closed", || !has_carrier("new"));
     let mut clone = netns.enter(|| husk.spawn("husk run --from-snapshot saved"));
     clone.ask("date");
+    husk.await_running("saved");
     let status = husk.json("husk status --json");
     assert_eq!(status["interfaces"], json!({"eth1": "new"}));
     assert!(has_carrier("new"));

@@ -40,6 +40,7 @@ fn a_disc_is_changed_and_freed_and_a_clone_has_the_one_that_was_in_the_drive() {
         clone.stdout.line_after("devices: ").matches("Scsi").count(),
         3
     );
+    husk.await_running("saved");
     assert_contains(&disc("cdrom0"), "b.img");
     husk.run("husk reboot --force");
     clone.stdout.expect("guest: ready");

@@ -28,6 +28,9 @@ fn each_clone_starts_from_the_saved_disk_and_keeps_its_writes_to_itself() {
     husk.run("husk snapshot --name saved --stop saved");
     let mut third = husk.spawn("husk run --from-snapshot saved --name third");
     assert_eq!(third.ask(SUM), second);
+    wait_until("the saved clone to end", || {
+        clones.iter_mut().any(|clone| clone.status().is_some())
+    });
     let sibling = clones
         .iter_mut()
         .find_map(|clone| clone.status().is_none().then_some(clone));

@@ -73,6 +73,7 @@ fn messages_give_the_true_state() {
     let husk = Husk::new();
     husk.assert_exits("husk stop --name web", 1, "no VM named web is running");
     let mut run = start(&husk, "--name web --cpus 2 --memory 64");
+    husk.await_running("web");
     husk.assert_exits(
         &format!("{SHELL} --name web"),
         125,

@@ -33,10 +33,12 @@ impl Guest {
             husk.spawn(&format!("{line} --name {name}")),
             api_of(husk, name),
         );
-        match line.contains("--incoming") {
-            true => run.stderr.expect("is waiting"),
-            false => run.stdout.expect("journal: "),
-        };
+        if line.contains("--incoming") {
+            run.stderr.expect("is waiting");
+        } else {
+            run.stdout.expect("journal: ");
+            husk.await_running(name);
+        }
         Self {
             name,
             run,

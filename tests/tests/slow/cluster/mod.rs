@@ -204,9 +204,15 @@ fn assert_guest_is_as_asked(pod: &str) {
 
 fn assert_metrics_are_served(pod: &str) {
     let node = kubectl("-n husk-system get pod -o jsonpath={.items[0].status.podIP}");
-    let page = shell(&format!(
-        "curl -fsS --noproxy '*' http://{node}:9703/metrics"
-    ));
+    // A VMM that takes over 3 s to answer is reported as down, as an emulated one may.
+    let page = wait_for("a page on which the VM is up", || {
+        let page = shell(&format!(
+            "curl -fsS --noproxy '*' http://{node}:9703/metrics"
+        ));
+        let is_up =
+            |line: &str| line.starts_with("husk_up{") && line.contains(pod) && line.ends_with(" 1");
+        page.lines().any(is_up).then_some(page)
+    });
     for (name, label) in [
         ("husk_up", ""),
         ("husk_vcpu_seconds_total", ""),
