@@ -159,11 +159,10 @@ impl Husk {
 
     /// A guest prints a moment before its VMM reports that it runs.
     pub fn await_running(&self, name: &str) {
-        wait_until("the VM to run", || {
-            self.try_run(&format!("husk probe --name {name} --running"))
-                .code
-                == 0
-        });
+        let seconds = crate::wait_timeout().as_secs();
+        self.run(&format!(
+            "husk probe --name {name} --running --wait {seconds}"
+        ));
     }
 }
 

@@ -243,7 +243,7 @@ fn a_target_that_the_guest_would_notice_is_refused_and_keeps_its_files() {
     target.stderr.expect("the stream has version 2");
 
     let mut job = husk.spawn(&format!("{SHELL} --name job -- true"));
-    husk.run("husk probe --name job --running --wait 1m");
+    husk.await_running("job");
     husk.assert_exits("husk migrate --name job unix:none", 1, "runs a command");
     assert!(job.status().is_none());
 }
